@@ -1,0 +1,220 @@
+//! Runs soprof beside its peers, on inputs that it makes in `build/bench`.
+//!
+//! Needs cc, clang, sprof, gprof, gperftools, perf, sqlite3 and GNU time. An argument selects the
+//! cases whose name contains it. Inputs are kept, so delete the folder to make them anew.
+
+use std::fmt::Write;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, fs};
+
+const SOPROF: &str = env!("CARGO_BIN_EXE_soprof");
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+/// sprof runs only with this preloaded.
+const SHIM: (&str, &str) = ("LD_PRELOAD", "./shim.so");
+const COMPILE: &str = "/usr/bin/clang++ -O2 -c $T/heavy.cpp -o /dev/null";
+
+struct Cost {
+    seconds: f64,
+    megabytes: f64,
+}
+
+fn main() {
+    let folder = Path::new(ROOT).join("build/bench");
+    fs::create_dir_all(&folder)
+        .and_then(|()| env::set_current_dir(&folder))
+        .expect("a folder for the inputs");
+    make("shim.so", "cc -shared -fPIC $T/sprof_shim.c -o shim.so");
+    let cases: [(&str, fn()); 6] = [
+        ("tree", tree),
+        ("llvm", llvm),
+        ("sqlite", sqlite),
+        ("gperftools", gperftools),
+        ("gmon", gmon),
+        ("record", record),
+    ];
+    let wanted =
+        env::args().skip(1).find(|argument| !argument.starts_with('-')).unwrap_or_default();
+    println!("{:34} {:>20} {:>20} {:>8}  target", "", "soprof", "peer", "ratio");
+    cases.into_iter().filter(|(name, _)| name.contains(&wanted)).for_each(|(_, case)| case());
+}
+
+fn tree() {
+    let [small, large] = [5_000, 50_000].map(|functions| {
+        let name = format!("tree{functions}");
+        fs::write(format!("{name}.c"), tree_source(functions)).expect("room for the source");
+        make(
+            &format!("lib{name}.so.profile"),
+            &format!(
+                "cc -O0 -falign-functions=32 -fPIC -shared -Wl,-z,noseparate-code,-soname,lib{name}.so {name}.c -o lib{name}.so
+                 cc -O1 $T/driver.c -L. -l{name} -Wl,-rpath,. -o {name}
+                 LD_PROFILE=lib{name}.so LD_PROFILE_OUTPUT=. ./{name} 1"
+            ),
+        );
+        let inputs = format!("./lib{name}.so lib{name}.so.profile");
+        (measure(&format!("{SOPROF} {inputs}"), &[]), measure(&format!("sprof {inputs}"), &[SHIM]))
+    });
+    compare("5,000 functions, sprof", &small.0, &small.1, None);
+    compare("50,000 functions, sprof", &large.0, &large.1, Some(100.0));
+    let (time, memory) = (large.0.seconds / small.0.seconds, large.0.megabytes / small.0.megabytes);
+    verdict(
+        &format!(
+            "  ten times the functions: {time:.1} times the time, {memory:.1} times the memory"
+        ),
+        "at most 12",
+        time.max(memory) <= 12.0,
+    );
+}
+
+/// A binary tree of exported functions, each of which works a little and calls its children.
+fn tree_source(functions: usize) -> String {
+    let mut source = String::new();
+    for index in (0..functions).rev() {
+        let children =
+            [2 * index + 1, 2 * index + 2].into_iter().filter(|&child| child < functions);
+        let calls: String = children.map(|child| format!("f{child}(n); ")).collect();
+        let _ =
+            writeln!(source, "void f{index}(long n) {{ for (long i = 0; i < n; i++); {calls}}}");
+    }
+    source + &format!("void run(long turns) {{ f0(turns / {functions}); }}\n")
+}
+
+fn llvm() {
+    let library = shell("ldd /usr/bin/clang++ | awk '/libLLVM/ { print $3 }'");
+    let soname = library.rsplit('/').next().unwrap_or_default();
+    make(
+        &format!("{soname}.profile"),
+        &format!("LD_PROFILE={soname} LD_PROFILE_OUTPUT=. {COMPILE}"),
+    );
+    for (name, flags, target) in [("libLLVM -p, sprof", "-p", 2.0), ("libLLVM, sprof", "", 1.0)] {
+        let inputs = format!("{flags} {library} {soname}.profile");
+        let (ours, theirs) = (
+            measure(&format!("{SOPROF} {inputs}"), &[]),
+            measure(&format!("sprof {inputs}"), &[SHIM]),
+        );
+        compare(name, &ours, &theirs, Some(target));
+        if flags == "-p" {
+            verdict("  peak memory", "less", ours.megabytes < theirs.megabytes);
+        }
+    }
+}
+
+fn sqlite() {
+    make(
+        "libsqlite3.so.0.profile",
+        "LD_PROFILE=libsqlite3.so.0 LD_PROFILE_OUTPUT=. /usr/bin/sqlite3 <$T/workload.sql",
+    );
+    let ours = measure(&format!("{SOPROF} libsqlite3.so.0"), &[]);
+    compare("SQLite, sprof", &ours, &measure("sprof libsqlite3.so.0", &[SHIM]), Some(1.0));
+}
+
+fn gperftools() {
+    make("clang.prof", &format!("LD_PRELOAD=libprofiler.so.0 CPUPROFILE=clang.prof {COMPILE}"));
+    let ours = measure(&format!("{SOPROF} -p clang.prof"), &[]);
+    compare(
+        "clang -p, google-pprof",
+        &ours,
+        &measure("google-pprof --text /usr/bin/clang++ clang.prof", &[]),
+        Some(20.0),
+    );
+}
+
+fn gmon() {
+    fs::write("program.c", tree_source(5_000)).expect("room for the source");
+    make(
+        "gmon",
+        "cc -O0 -pg program.c $T/driver.c -o program; mkdir gmon; for run in $(seq 1000); do GMON_OUT_PREFIX=gmon/$run ./program 0.01; done",
+    );
+    let files = shell("echo gmon/*");
+    let ours = measure(&format!("{SOPROF} program {files}"), &[]);
+    compare(
+        "1,000 gmon.out, gprof",
+        &ours,
+        &measure(&format!("gprof -b program {files}"), &[]),
+        Some(5.0),
+    );
+    compare("1,000 gmon.out, cat", &ours, &measure(&format!("cat {files}"), &[]), None);
+}
+
+fn record() {
+    let work = COMPILE.replace("$T", &format!("{ROOT}/testlibs"));
+    let perf = format!(
+        "perf record -q --no-buildid-cache -e cpu-clock -F 1000 --call-graph dwarf -o perf.data {work}"
+    );
+    let (ours, alone) =
+        (measure(&format!("{SOPROF} record --stacks -o stacks {work}"), &[]), measure(&work, &[]));
+    compare("record --stacks, clang alone", &ours, &alone, None);
+    let cost = 100.0 * (ours.seconds / alone.seconds - 1.0);
+    verdict(&format!("  {cost:.1}% slower"), "under 10%", cost < 10.0);
+    compare("record --stacks, perf", &ours, &measure(&perf, &[]), None);
+    let [ours, theirs] = ["stacks", "perf.data"].map(|name| {
+        shell(&format!("du -sb {name} | cut -f1")).parse::<f64>().unwrap_or(f64::NAN) / 1e6
+    });
+    verdict(
+        &format!("  {ours:.2} MB on disk against {theirs:.1} MB"),
+        "a tenth",
+        ours <= theirs / 10.0,
+    );
+}
+
+fn shell(script: &str) -> String {
+    let output = Command::new("sh")
+        .args(["-ec", script])
+        .env("T", format!("{ROOT}/testlibs"))
+        .output()
+        .expect("a shell");
+    assert!(output.status.success(), "{script}\n{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).trim().to_owned()
+}
+
+fn make(product: &str, script: &str) {
+    if !Path::new(product).exists() {
+        shell(script);
+    }
+}
+
+/// The median wall time of at least three runs, and the peak memory of one that also warms up.
+fn measure(command: &str, variables: &[(&str, &str)]) -> Cost {
+    let run = |prefix: &[&str]| {
+        let mut words = prefix.iter().copied().chain(command.split_whitespace());
+        let mut process = Command::new(words.next().expect("a command"));
+        process
+            .args(words)
+            .env_remove("LD_LIBRARY_PATH")
+            .env("DEBUGINFOD_URLS", "")
+            .envs(variables.iter().copied());
+        let start = Instant::now();
+        let status = process.stdout(Stdio::null()).stderr(Stdio::null()).status();
+        assert!(
+            status.is_ok_and(|status| status.success()),
+            "this failed or is not installed: {command:.200}"
+        );
+        start.elapsed()
+    };
+    run(&["/usr/bin/time", "-f", "%M", "-o", "peak"]);
+    let kibibytes: f64 = shell("cat peak").parse().expect("GNU time's figure");
+    let mut times: Vec<Duration> = Vec::new();
+    while times.len() < 3
+        || times.len() < 100 && times.iter().sum::<Duration>() < Duration::from_secs(2)
+    {
+        times.push(run(&[]));
+    }
+    times.sort();
+    Cost { seconds: times[times.len() / 2].as_secs_f64(), megabytes: kibibytes * 1024.0 / 1e6 }
+}
+
+fn compare(name: &str, ours: &Cost, theirs: &Cost, target: Option<f64>) {
+    let [ours_text, theirs_text] = [ours, theirs]
+        .map(|cost| format!("{:.1} ms {:4.0} MB", 1e3 * cost.seconds, cost.megabytes));
+    let ratio = theirs.seconds / ours.seconds;
+    let line = format!("{name:34} {ours_text:>20} {theirs_text:>20} {ratio:7.2}x");
+    match target {
+        Some(target) => verdict(&line, &format!("{target}x"), ratio >= target),
+        None => println!("{line}"),
+    }
+}
+
+fn verdict(line: &str, target: &str, is_met: bool) {
+    println!("{line:85}  {target}: {}", if is_met { "met" } else { "MISSED" });
+}

@@ -1,0 +1,226 @@
+//! Questions about calls and jumps, answered from one object's machine code.
+
+use std::cell::{OnceCell, RefCell};
+use std::rc::Rc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::elf::{Code, CodeKind, Flow, Instruction, Object, Target, names};
+
+/// A search through jumps gives up, and so changes nothing, after this many steps.
+const MAX_STEPS: usize = 10_000;
+
+/// What the call before a return address does.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Called {
+    /// It reaches this function, directly or through its stub.
+    Function(Code),
+    /// Its target is picked at load time.
+    Ifunc,
+    /// It goes through a pointer, or to another object.
+    Anything,
+    /// The code cannot be read, or there is no call.
+    Unknown,
+}
+
+/// A branch that may lead to a function's entry. It has not been decoded yet.
+#[derive(Clone, Copy)]
+pub struct Candidate {
+    pub site: u64,
+    target: Target,
+}
+
+pub struct ControlFlow<'r, 'a> {
+    pub object: &'r Object<'a>,
+    /// The calls and jumps of each function that was decoded, by its start.
+    branches: RefCell<FxHashMap<u64, Rc<[Instruction]>>>,
+    by_name: OnceCell<FxHashMap<&'a [u8], Vec<u64>>>,
+}
+
+impl<'r, 'a> ControlFlow<'r, 'a> {
+    pub fn new(object: &'r Object<'a>) -> Self {
+        Self { object, branches: RefCell::default(), by_name: OnceCell::new() }
+    }
+
+    pub fn branches(&self, code: Code) -> Rc<[Instruction]> {
+        let decode = || {
+            let mut branches = Vec::new();
+            self.object.decode(code, |at| branches.extend((at.flow != Flow::Next).then_some(at)));
+            branches.into()
+        };
+        self.branches.borrow_mut().entry(code.start).or_insert_with(decode).clone()
+    }
+
+    /// The call or jump in `code` that has a byte at `address`.
+    fn branch_at(&self, code: Code, address: u64) -> Option<Instruction> {
+        let branches = self.branches(code);
+        let position = branches.partition_point(|branch| branch.end() <= address);
+        branches.get(position).copied().filter(|branch| branch.address <= address)
+    }
+
+    /// Whether `candidate`, which lies in `code`, is an instruction and not part of one.
+    pub fn confirms(&self, code: Code, candidate: Candidate) -> bool {
+        self.branch_at(code, candidate.site).and_then(|at| at.flow.target())
+            == Some(candidate.target)
+    }
+
+    /// Whether a jump at `site`, in no function, only skips the padding before `entry`.
+    /// Assemblers start long padding that way.
+    pub fn is_padding(&self, site: u64, entry: u64) -> bool {
+        let follows_code =
+            self.object.code_at(site.wrapping_sub(1)).is_some_and(|code| code.end == site);
+        let alignment = entry & entry.wrapping_neg();
+        follows_code
+            && entry.checked_sub(site).is_some_and(|length| length < alignment.min(1 << 16))
+            && self.branches(Code { start: site, end: entry, kind: CodeKind::Unnamed }).len() == 1
+    }
+
+    /// Possible calls and jumps straight to `entry`.
+    pub fn direct_candidates(&self, entry: u64) -> impl Iterator<Item = Candidate> {
+        let far = self.sites(entry).filter(|&site| self.object.file.is_code(site));
+        let sites = far.chain(self.object.short_jump_sites(entry));
+        sites.map(move |site| Candidate { site, target: Target::Direct(entry) })
+    }
+
+    /// Possible ways to `entry` that ld.so does not count: direct, or through a GOT slot.
+    pub fn uncounted_candidates(&self, entry: u64) -> Vec<Candidate> {
+        let mut candidates: Vec<_> = self.direct_candidates(entry).collect();
+        for slot in self.sites(entry).filter(|&site| !self.object.file.is_code(site)) {
+            for site in self.sites(slot) {
+                match self.object.code_at(site).and_then(|code| self.object.stub(code)) {
+                    Some(stub) if stub.is_eager => {
+                        candidates.extend(self.direct_candidates(stub.start))
+                    }
+                    Some(_) => {}
+                    None => candidates.push(Candidate { site, target: Target::Slot(slot) }),
+                }
+            }
+        }
+        candidates
+    }
+
+    fn sites(&self, target: u64) -> impl Iterator<Item = u64> {
+        self.object.references().into_iter().flat_map(move |references| references.sites(target))
+    }
+
+    /// The function that `code` is the `.cold` part of.
+    pub fn cold_parent(&self, code: Code) -> Option<Code> {
+        let CodeKind::Symbol(_) = code.kind else { return None };
+        let naming = self.object.naming(code)?;
+        let parent = names::cold_parent(str::from_utf8(naming.symbol).ok()?)?;
+        let by_name = self.by_name.get_or_init(|| {
+            let mut by_name: FxHashMap<_, Vec<_>> = FxHashMap::default();
+            for (name, start) in self.object.symbols().names() {
+                by_name.entry(name).or_default().push(start);
+            }
+            by_name.values_mut().for_each(Vec::dedup);
+            by_name
+        });
+        let starts = by_name.get(parent.as_bytes())?;
+        let mut parents: Vec<_> = starts.iter().filter_map(|&at| self.object.code_at(at)).collect();
+        if parents.len() > 1 {
+            let unit = |&parent: &Code| self.object.naming(parent).and_then(|naming| naming.unit);
+            let is_static = parents.iter().any(|parent| unit(parent) == naming.unit);
+            parents.retain(|parent| unit(parent) == naming.unit.filter(|_| is_static));
+        }
+        parents.pop().filter(|&parent| parents.is_empty() && parent != code)
+    }
+
+    /// The function that `code` is or belongs to.
+    pub fn owner(&self, code: Code) -> Code {
+        self.cold_parent(code).unwrap_or(code)
+    }
+
+    /// Where a branch to `address` ends up, and whether it takes the PLT on the way.
+    pub fn destination(&self, address: u64) -> (Called, bool) {
+        let entry_at = |at| self.object.code_at(at).filter(|code| code.start == at);
+        let Some(code) = entry_at(address) else { return (Called::Anything, false) };
+        let Some(stub) = self.object.stub(code) else { return (Called::Function(code), false) };
+        let called = match stub.relocation.target.and_then(entry_at) {
+            _ if stub.relocation.symbol == 0 => Called::Ifunc,
+            Some(Code { kind: CodeKind::Symbol(id), .. }) if self.object.symbols().is_ifunc(id) => {
+                Called::Ifunc
+            }
+            Some(target) => Called::Function(target),
+            None => Called::Anything,
+        };
+        (called, !stub.is_eager)
+    }
+
+    /// What the call that returns to `return_address` does. It was counted for `callee`.
+    pub fn called_before(&self, return_address: u64, callee: Code) -> Called {
+        // Nearly always it is the callee's stub, and then there is no need to decode.
+        let apparent = self.object.apparent_call(return_address).map(|to| self.destination(to).0);
+        if apparent == Some(Called::Function(callee)) {
+            return Called::Function(callee);
+        }
+        let last_byte = return_address.wrapping_sub(1);
+        let call = self.object.code_at(last_byte).and_then(|code| self.branch_at(code, last_byte));
+        match call.filter(|call| call.end() == return_address).map(|call| call.flow) {
+            Some(Flow::Call(Target::Direct(target))) => self.destination(target).0,
+            Some(Flow::Call(_)) => Called::Anything,
+            _ => Called::Unknown,
+        }
+    }
+
+    /// The other functions that `function` jumps to, and whether through the PLT.
+    fn jumps(&self, function: Code) -> Vec<(Code, bool)> {
+        let (mut parts, mut jumps) = (vec![function], Vec::new());
+        let mut next = 0;
+        while let Some(&part) = parts.get(next) {
+            next += 1;
+            for branch in self.branches(part).iter() {
+                let Flow::Jump(Target::Direct(target)) = branch.flow else { continue };
+                if parts.iter().any(|part| (part.start..part.end).contains(&target)) {
+                    continue;
+                }
+                let cold =
+                    self.object.code_at(target).filter(|&c| self.cold_parent(c) == Some(function));
+                match (cold, self.destination(target)) {
+                    (Some(cold), _) => parts.push(cold),
+                    (_, (Called::Function(code), through_plt)) => jumps.push((code, through_plt)),
+                    _ => {}
+                }
+            }
+        }
+        jumps.sort_by_key(|&(code, through_plt)| (code.start, !through_plt));
+        jumps.dedup_by_key(|(code, _)| code.start);
+        jumps
+    }
+
+    /// The last jumper, if exactly one chain of jumps leads from `first` into the stub of `callee`.
+    pub fn last_jumper(&self, first: Code, callee: Code) -> Option<Code> {
+        let mut found = None;
+        let mut chain = vec![(first, self.jumps(first))];
+        for _ in 0..MAX_STEPS {
+            let Some((jumper, untried)) = chain.last_mut() else {
+                return found
+                    .and_then(|(jumper, through_plt): (Code, bool)| through_plt.then_some(jumper));
+            };
+            match untried.pop() {
+                None => _ = chain.pop(),
+                Some((next, through_plt)) if next == callee => {
+                    if found.replace((*jumper, through_plt)).is_some() {
+                        return None;
+                    }
+                }
+                Some((next, _)) if chain.iter().any(|&(earlier, _)| earlier == next) => {}
+                Some((next, _)) => chain.push((next, self.jumps(next))),
+            }
+        }
+        None
+    }
+
+    /// The starts of the functions whose stubs a chain of jumps from `first` can enter.
+    pub fn reached_through_plt(&self, first: Code) -> FxHashSet<u64> {
+        let (mut reached, mut seen) = (FxHashSet::default(), FxHashSet::default());
+        let mut pending = vec![first];
+        while let Some(function) = pending.pop().filter(|_| seen.len() < MAX_STEPS) {
+            for (next, through_plt) in self.jumps(function) {
+                reached.extend(through_plt.then_some(next.start));
+                pending.extend(seen.insert(next.start).then_some(next));
+            }
+        }
+        reached
+    }
+}

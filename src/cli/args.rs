@@ -1,0 +1,265 @@
+//! The flags. `--help`, the man pages and the shell completions are all made from these.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::builder::RangedU64ValueParser;
+use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum, ValueHint, value_parser};
+use regex::Regex;
+
+use crate::analysis::{Detail, Names, Narrowing};
+use crate::load::{DEFAULT_RECORDING, Request};
+use crate::report::Format;
+
+const USAGE: &str = "\
+soprof [OPTIONS] [RECORDING]...            a folder from `soprof record`, or a JSON report
+       soprof [OPTIONS] SHOBJ [PROFDATA]...       LD_PROFILE data, as sprof
+       soprof [OPTIONS] EXECUTABLE [gmon.out]...  as gprof
+       soprof [OPTIONS] [EXECUTABLE] CPU.prof...  gperftools
+       soprof record|annotate|diff ...";
+
+const AFTER_HELP: &str = "\
+Examples:
+  soprof record -- ./prog && soprof        count the calls in the program's library
+  soprof record --stacks -- ./prog         sample stacks in all libraries
+  soprof -o report.html                    browse the last recording
+
+Exit status: 0 done, 1 failed, 2 wrong usage, 3 diff over its threshold.";
+
+/// Tells where the time goes in a shared library, without ever loading it
+#[derive(Parser)]
+#[command(name = "soprof", version, override_usage = USAGE, after_help = AFTER_HELP, max_term_width = 100)]
+#[command(args_conflicts_with_subcommands = true, args_override_self = true)]
+#[command(disable_help_flag = true, disable_help_subcommand = true)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+
+    #[command(flatten)]
+    pub report: ReportArgs,
+
+    /// List the files that were looked for
+    #[arg(short, long, global = true, help_heading = "Options")]
+    pub verbose: bool,
+
+    /// Write the man pages and shell completions under this folder
+    #[arg(long, value_name = "DIR", hide = true)]
+    pub generate: Option<PathBuf>,
+
+    /// Print help
+    #[arg(short, long, short_alias = '?', alias = "usage", action = ArgAction::HelpShort, global = true, help_heading = "Options")]
+    help: Option<bool>,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a command and record where its time goes
+    Record(RecordArgs),
+    /// Show the hottest functions' source, with samples beside the lines
+    Annotate(AnnotateArgs),
+    /// Compare two recordings or JSON reports
+    Diff(DiffArgs),
+}
+
+#[derive(Args)]
+pub struct ReportArgs {
+    /// Print the flat profile (default: -p -q)
+    #[arg(short = 'p', long)]
+    pub flat_profile: bool,
+
+    /// Print the call graph
+    #[arg(short = 'q', long)]
+    pub graph: bool,
+
+    /// Print the call pairs
+    #[arg(short = 'c', long)]
+    pub call_pairs: bool,
+
+    /// The kind of report (default: by the extension of -o, else text)
+    #[arg(long)]
+    pub format: Option<Format>,
+
+    /// Break time down by source line
+    #[arg(short, long)]
+    pub line: bool,
+
+    /// Show the spread of each function's time over the inputs
+    #[arg(long)]
+    pub per_process: bool,
+
+    /// Accepted for gprof's sake
+    #[arg(short = 'b', long = "brief")]
+    _brief: bool,
+
+    #[command(flatten)]
+    pub profile: ProfileArgs,
+}
+
+/// What reports and listings have in common.
+#[derive(Args)]
+pub struct ProfileArgs {
+    /// ELF files and profiles in any order, folders of profiles, or - for standard input
+    /// (default: soprof.data)
+    #[arg(value_name = "FILE", value_hint = ValueHint::AnyPath)]
+    inputs: Vec<PathBuf>,
+
+    /// Write to this file, atomically
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+
+    /// How to name functions (default: short)
+    #[arg(long)]
+    names: Option<Names>,
+
+    /// Count f.isra.0, f.part.1, f.cold and the like as f
+    #[arg(long)]
+    merge_clones: bool,
+
+    /// Give inlined functions rows of their own
+    #[arg(long)]
+    inlines: bool,
+
+    /// Source files that were under OLD are now under NEW
+    #[arg(long, value_name = "OLD=NEW", value_parser = folder_pair)]
+    source_map: Vec<(PathBuf, PathBuf)>,
+
+    /// Leave source text out
+    #[arg(long)]
+    pub no_source: bool,
+
+    #[command(flatten)]
+    selection: SelectionArgs,
+}
+
+#[derive(Args)]
+pub struct SelectionArgs {
+    /// Keep only what runs in this library, or is called from it
+    #[arg(long, value_name = "LIB", help_heading = "Narrowing")]
+    library: Option<String>,
+
+    /// Keep only matching functions and what they call
+    #[arg(long, value_name = "REGEX", help_heading = "Narrowing")]
+    focus: Option<Regex>,
+
+    /// Drop matching functions, and give their time to their callers
+    #[arg(long, value_name = "REGEX", help_heading = "Narrowing")]
+    hide: Option<Regex>,
+
+    /// Keep only the first N functions
+    #[arg(long, value_name = "N", help_heading = "Narrowing", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
+    top: Option<usize>,
+
+    /// Also look here for debug files and libraries
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = "Finding files")]
+    debug_dir: Vec<PathBuf>,
+
+    /// The root of the machine that made the recording
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = "Finding files")]
+    sysroot: Option<PathBuf>,
+
+    /// Ask the servers in $DEBUGINFOD_URLS; without this, no network is used
+    #[arg(long, help_heading = "Finding files")]
+    debuginfod: bool,
+}
+
+#[derive(Args)]
+pub struct RecordArgs {
+    /// The library whose calls to count: a soname, a path, or just `z` (default: the program's one
+    /// library that is not the system's)
+    #[arg(long, value_name = "LIB")]
+    pub library: Option<OsString>,
+
+    /// For a plugin without a soname: the very string that the program gives to dlopen
+    #[arg(long, value_name = "NAME", conflicts_with = "stacks")]
+    pub loaded_as: Option<OsString>,
+
+    /// Sample stacks in all libraries, instead of counting calls in one
+    #[arg(long)]
+    pub stacks: bool,
+
+    /// Samples per second of CPU time
+    #[arg(long, value_name = "HZ", requires = "stacks", default_value_t = 1000, value_parser = value_parser!(u32).range(1..=100_000))]
+    pub frequency: u32,
+
+    /// The recording folder; an earlier recording there moves to DIR.old
+    #[arg(short, long, value_name = "DIR", default_value = DEFAULT_RECORDING, value_hint = ValueHint::DirPath)]
+    pub output: PathBuf,
+
+    /// The command to run
+    #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct AnnotateArgs {
+    /// Also show instructions (x86-64, i386 and AArch64)
+    #[arg(long)]
+    pub asm: bool,
+
+    /// Show the matching functions instead of the hottest
+    #[arg(long, value_name = "REGEX")]
+    pub function: Option<Regex>,
+
+    #[command(flatten)]
+    pub profile: ProfileArgs,
+}
+
+#[derive(Args)]
+pub struct DiffArgs {
+    /// The recording folder or JSON report from before the change
+    pub old: PathBuf,
+
+    /// The one from after it
+    pub new: PathBuf,
+
+    /// Exit with 3 if total time grew by more than this, and beyond sampling noise
+    #[arg(long, value_name = "PERCENT", value_parser = percentage)]
+    pub fail_above: Option<f64>,
+
+    /// The kind of report (default: by the extension of -o, else text)
+    #[arg(long)]
+    pub format: Option<DiffFormat>,
+
+    /// Write to this file, atomically
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub selection: SelectionArgs,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum DiffFormat {
+    Text,
+    Json,
+}
+
+impl SelectionArgs {
+    pub fn into_request(self) -> Request {
+        let Self { library, focus, hide, top, debug_dir, sysroot, debuginfod } = self;
+        let detail =
+            Detail { narrowing: Narrowing { library, focus, hide, top }, ..Detail::default() };
+        Request { debug_dirs: debug_dir, sysroot, debuginfod, detail, ..Request::default() }
+    }
+}
+
+impl ProfileArgs {
+    pub fn into_request(self) -> Request {
+        let Self { inputs, names, merge_clones, inlines, source_map, .. } = self;
+        let request = self.selection.into_request();
+        let detail = Detail { names, merge_clones, inlines, source_map, ..request.detail };
+        Request { inputs, detail, ..request }
+    }
+}
+
+fn folder_pair(text: &str) -> Result<(PathBuf, PathBuf), &'static str> {
+    let (old, new) = text.split_once('=').ok_or("expected OLD=NEW")?;
+    Ok((old.into(), new.into()))
+}
+
+fn percentage(text: &str) -> Result<f64, &'static str> {
+    let number = text.strip_suffix('%').unwrap_or(text).parse().ok();
+    number
+        .filter(|number| (0.0..f64::INFINITY).contains(number))
+        .ok_or("expected a number such as 5 or 2.5")
+}

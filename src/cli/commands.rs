@@ -1,0 +1,190 @@
+//! What each command does. Each returns its exit status.
+
+use std::io::{self, IsTerminal};
+use std::path::Path;
+
+use super::args::{AnnotateArgs, DiffArgs, DiffFormat, RecordArgs, ReportArgs};
+use super::console::Console;
+use super::output::Output;
+use crate::analysis::{self, Lines, Listings};
+use crate::error::{Error, Result};
+use crate::load::{self, DEFAULT_RECORDING, Observer, Request};
+use crate::model::Inclusive;
+use crate::record::{self, Mode};
+use crate::report::{self, Format, Style};
+use crate::words::{count, shell_word};
+
+const OVER_THRESHOLD: u8 = 3;
+const ROWS_AFTER_RECORDING: usize = 5;
+
+pub fn report(args: ReportArgs, console: &Console) -> Result<u8> {
+    let path = args.profile.output.clone();
+    let is_sprof =
+        std::env::args_os().next().is_some_and(|name| Path::new(&name).ends_with("sprof"));
+    let format = (args.format.or_else(|| Format::of_path(path.as_ref()?))).unwrap_or(if is_sprof {
+        Format::Sprof
+    } else {
+        Format::Text
+    });
+    let source = !args.profile.no_source;
+    let mut request = Request { per_process: args.per_process, ..args.profile.into_request() };
+    request.detail.locations = format.shows_locations();
+    request.detail.lines = match (args.line, format.shows_lines()) {
+        (true, _) => Lines::Wanted,
+        (_, true) => Lines::WhereKnown,
+        _ => Lines::No,
+    };
+    request.detail.listings = (format == Format::Html).then_some(Listings {
+        pattern: None,
+        most: 500,
+        least_percent: 0.0,
+        source,
+        instructions: false,
+    });
+
+    let output = Output::new(path, &request.inputs)?;
+    if format == Format::Pprof && output.is_terminal() {
+        return Err(Error::new("the pprof format is binary, so it is not written to a terminal")
+            .advise("Give -o profile.pb.gz, or redirect the output."));
+    }
+    let profile = load::load(&request, console)?;
+    let is_default = !(args.flat_profile || args.graph || args.call_pairs);
+    let style = Style {
+        flat: args.flat_profile || is_default,
+        graph: args.graph || is_default,
+        pairs: args.call_pairs,
+        lines: args.line,
+        colour: output.has_colour(),
+        graph_nodes: request.detail.narrowing.top,
+    };
+    console.end_progress();
+    if output.write(|out| report::write(&profile, format, style, out))? {
+        console.notes(&profile.notes);
+        // These formats have no place to say it themselves.
+        if matches!(format, Format::Folded | Format::Csv | Format::Sprof) {
+            report::omission(&profile).inspect(|sentence| console.remark(sentence));
+        }
+        if format == Format::Folded && profile.inclusive == Inclusive::Estimated {
+            console.remark(report::how_totals_are_known(&profile));
+        }
+    }
+    // The process ends here, and freeing a large profile would only delay that.
+    std::mem::forget(profile);
+    Ok(0)
+}
+
+pub fn annotate(args: AnnotateArgs, console: &Console) -> Result<u8> {
+    let (path, source) = (args.profile.output.clone(), !args.profile.no_source);
+    let mut request = args.profile.into_request();
+    let top = request.detail.narrowing.top.take();
+    let (most, least_percent) = top.map_or((5, 2.0), |top| (top, 0.0));
+    let pattern = args.function.clone();
+    request.detail.listings =
+        Some(Listings { pattern, most, least_percent, source, instructions: args.asm });
+    request.detail.lines = Lines::WhereKnown;
+    let output = Output::new(path, &request.inputs)?;
+    let profile = load::load(&request, console)?;
+    console.end_progress();
+    if profile.functions.iter().all(|function| function.listing.is_none()) {
+        console.notes(&profile.notes);
+        let cause = match args.function {
+            Some(pattern) => format!("no function that ran matches `{pattern}`"),
+            None => "no function has samples at a known address".into(),
+        };
+        return Err(Error::new(format!("nothing to annotate: {cause}"))
+            .advise("`soprof -p` lists the functions. A JSON report will not do here: give the recording itself."));
+    }
+    if output.write(|out| report::write_listings(&profile, output.has_colour(), out))? {
+        console.notes(&profile.notes);
+    }
+    Ok(0)
+}
+
+pub fn diff(args: DiffArgs, console: &Console) -> Result<u8> {
+    let is_json = match args.format {
+        Some(format) => format == DiffFormat::Json,
+        None => args.output.as_deref().and_then(Format::of_path) == Some(Format::Json),
+    };
+    let paths = [args.old, args.new];
+    let output = Output::new(args.output, &paths)?;
+    let mut request = args.selection.into_request();
+    let narrowing = std::mem::take(&mut request.detail.narrowing);
+    // As in a JSON report, so that clones fold the same way on both sides.
+    request.detail.locations = true;
+    let [old, new] =
+        paths.map(|path| load::load(&Request { inputs: vec![path], ..request.clone() }, console));
+    let diff = analysis::diff(old?, new?, &narrowing)?;
+    console.end_progress();
+    let is_read = output.write(|out| match is_json {
+        true => report::write_json(&diff, out),
+        false => report::write_diff(&diff, output.has_colour(), out),
+    })?;
+    if !is_read {
+        return Ok(0);
+    }
+    console.notes(&diff.notes);
+    let growth = diff.change_percent.unwrap_or(f64::INFINITY);
+    match args.fail_above {
+        Some(limit) if growth > limit && !diff.within_noise => {
+            console.remark(&format!(
+                "Total time grew by {growth:.1}%, which is above {limit}% and beyond noise."
+            ));
+            Ok(OVER_THRESHOLD)
+        }
+        _ => Ok(0),
+    }
+}
+
+pub fn record(args: RecordArgs, console: &Console) -> Result<u8> {
+    let RecordArgs { library, loaded_as, stacks, frequency, output, command } = args;
+    let narrowed_to =
+        library.clone().filter(|_| stacks).map(|library| library.to_string_lossy().into_owned());
+    let mode = if stacks { Mode::Stacks { frequency } } else { Mode::Calls { library, loaded_as } };
+    let outcome = record::record(&command, &mode, &output)?;
+    outcome.remarks.iter().for_each(|remark| console.remark(remark));
+    let summary = outcome.part.and_then(|part| match outcome.rank {
+        // One table for a job is enough.
+        Some(1..) => Ok(()),
+        _ => summarise(&part, &output, narrowed_to, outcome.rank.is_some(), console),
+    });
+    summary.as_ref().err().inspect(|error| console.error(error));
+    Ok(if outcome.status != 0 { outcome.status } else { summary.is_err().into() })
+}
+
+/// The top rows of a new recording, and what to type next.
+fn summarise(
+    part: &Path,
+    folder: &Path,
+    library: Option<String>,
+    is_job: bool,
+    console: &Console,
+) -> Result<()> {
+    let mut request = Request { inputs: vec![part.to_owned()], ..Request::default() };
+    request.detail.narrowing.library.clone_from(&library);
+    let profile = load::load(&request, console)?;
+    let seconds = profile.seconds(profile.total_samples as f64);
+    let what = match (profile.inclusive, profile.objects.first()) {
+        (Inclusive::Estimated, Some(library)) => format!(" of {}", library.path),
+        _ => String::new(),
+    };
+    console.remark(&format!(
+        "Recorded {} ({seconds:.2} s){what} in {}.",
+        count(profile.total_samples, "sample"),
+        part.display()
+    ));
+    if !profile.functions.is_empty() {
+        let colour = super::output::colour_is_allowed() && io::stderr().is_terminal();
+        let _ = report::write_top_rows(&profile, ROWS_AFTER_RECORDING, colour, &mut io::stderr());
+    }
+    console.notes(&profile.notes);
+    let mut next = String::from("soprof");
+    next.extend(is_job.then_some(" --per-process"));
+    next.extend(library.map(|library| format!(" --library {}", shell_word(library))));
+    next.extend(
+        (folder != Path::new(DEFAULT_RECORDING)).then(|| format!(" {}", shell_word(folder))),
+    );
+    console.remark(&format!(
+        "Next: `{next}` for the whole report, or `{next} -o report.html` to browse it."
+    ));
+    Ok(())
+}

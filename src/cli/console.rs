@@ -1,0 +1,102 @@
+//! Everything that goes to stderr: errors, notes, remarks and progress.
+
+use std::cell::Cell;
+use std::io::{self, IsTerminal, Write};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anstyle::{AnsiColor, Style};
+
+use super::output::colour_is_allowed;
+use crate::error::Error;
+use crate::load::Observer;
+use crate::model::Note;
+use crate::words::printable;
+
+const REDRAW: Duration = Duration::from_millis(80);
+const BAR: usize = 30;
+
+pub struct Console {
+    is_verbose: bool,
+    is_terminal: bool,
+    /// When the progress bar was drawn, if it is on the screen.
+    progress_drawn: Cell<Option<Instant>>,
+}
+
+impl Console {
+    pub fn new(is_verbose: bool) -> Self {
+        Self {
+            is_verbose,
+            is_terminal: io::stderr().is_terminal(),
+            progress_drawn: Cell::new(None),
+        }
+    }
+
+    pub fn error(&self, error: &Error) {
+        self.line(&format!(
+            "soprof: {} {}",
+            self.label("error:", AnsiColor::Red),
+            printable(&error.to_string())
+        ));
+        error.advice().iter().for_each(|line| self.line(&format!("  {}", printable(line))));
+    }
+
+    pub fn notes(&self, notes: &[Note]) {
+        for note in notes {
+            let label =
+                self.label(&format!("note ({}):", printable(&note.kind)), AnsiColor::Yellow);
+            self.line(&format!("soprof: {label} {}", printable(&note.message)));
+        }
+    }
+
+    pub fn end_progress(&self) {
+        if self.progress_drawn.take().is_some() {
+            print(&format!("\r{:width$}\r", "", width = BAR + 40));
+        }
+    }
+
+    fn label(&self, text: &str, colour: AnsiColor) -> String {
+        let style = if self.is_terminal && colour_is_allowed() {
+            colour.on_default().bold()
+        } else {
+            Style::new()
+        };
+        format!("{style}{text}{style:#}")
+    }
+
+    fn line(&self, text: &str) {
+        self.end_progress();
+        print(&format!("{text}\n"));
+    }
+}
+
+/// In one write, so that the lines of parallel ranks do not mix. A closed stderr is no failure.
+fn print(text: &str) {
+    let _ = io::stderr().write_all(text.as_bytes());
+}
+
+impl Observer for Console {
+    fn tried(&self, path: &Path, outcome: &str) {
+        if self.is_verbose {
+            self.remark(&format!("tried {}: {outcome}", path.display()));
+        }
+    }
+
+    fn remark(&self, text: &str) {
+        self.line(&format!("soprof: {}", printable(text)));
+    }
+
+    fn progress(&self, done: usize, all: usize) {
+        if self.is_terminal
+            && all > 1
+            && self.progress_drawn.get().is_none_or(|drawn| drawn.elapsed() > REDRAW)
+        {
+            print(&format!(
+                "\rsoprof: reading [{:BAR$}] {}/{all}",
+                "=".repeat(BAR * done / all),
+                done + 1
+            ));
+            self.progress_drawn.set(Some(Instant::now()));
+        }
+    }
+}

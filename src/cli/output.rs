@@ -1,0 +1,81 @@
+//! Where a report goes: standard output or a file.
+
+use std::env;
+use std::fs::File;
+use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use crate::bytes::Bytes;
+use crate::error::{Error, Result};
+use crate::input::{self, Format, folder};
+use crate::{atomic, elf};
+
+pub fn colour_is_allowed() -> bool {
+    env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
+        && env::var_os("TERM").is_none_or(|term| term != "dumb")
+}
+
+pub struct Output {
+    path: Option<PathBuf>,
+}
+
+impl Output {
+    /// Refuses a path that would destroy an input.
+    pub fn new(path: Option<PathBuf>, inputs: &[PathBuf]) -> Result<Self> {
+        let path = path.filter(|path| path != Path::new("-"));
+        if let Some(path) = path.as_ref().filter(|path| path.is_file() && is_input(path, inputs)) {
+            return Err(Error::file(
+                path,
+                "this is an input or a recording's data, and soprof never overwrites those",
+            )
+            .advise("Give -o another name."));
+        }
+        Ok(Self { path })
+    }
+
+    pub fn is_terminal(&self) -> bool {
+        match &self.path {
+            None => io::stdout().is_terminal(),
+            Some(path) => {
+                ["/dev/stdout", "/dev/tty"].iter().any(|name| path == Path::new(name))
+                    && io::stdout().is_terminal()
+            }
+        }
+    }
+
+    pub fn has_colour(&self) -> bool {
+        self.is_terminal() && colour_is_allowed()
+    }
+
+    /// Returns false if the reader closed the pipe, which ends the program quietly.
+    pub fn write(&self, report: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<bool> {
+        super::signals::fail_on_file_size_limit();
+        let mut is_read = true;
+        let write = |file: &mut File| match report(file) {
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(is_read = false),
+            result => result,
+        };
+        match &self.path {
+            Some(path) => atomic::write(path, write)?,
+            // As a plain file, because the writers buffer and `Stdout` would search for newlines.
+            None => (io::stdout().as_fd().try_clone_to_owned())
+                .and_then(|stdout| write(&mut stdout.into()))
+                .map_err(|error| Error::io("write", Path::new("standard output"), &error))?,
+        }
+        Ok(is_read)
+    }
+}
+
+/// Inputs that were found and not named are known by their content.
+fn is_input(path: &Path, inputs: &[PathBuf]) -> bool {
+    let identity = |path: &Path| path.metadata().map(|file| (file.dev(), file.ino())).ok();
+    let is_data = |bytes: Bytes| {
+        elf::is_elf(&bytes)
+            || input::recognise(&bytes).is_some_and(|format| format != Format::Report)
+    };
+    inputs.iter().any(|input| identity(input) == identity(path))
+        || Bytes::map(path).is_ok_and(is_data)
+        || folder::owns(path)
+}

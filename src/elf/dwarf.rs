@@ -1,0 +1,198 @@
+//! DWARF: source lines, inlined frames, and where and under what name a function was declared.
+
+use std::cell::{Cell, OnceCell};
+use std::error::Error;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use gimli::{AttributeValue, DebugInfoOffset, Unit, UnitHeader, UnitOffset, UnitRef, constants::*};
+
+use super::compression::debug_section;
+use super::debug_files::Store;
+use super::file::ElfFile;
+use super::unwind::{Reader, reader};
+
+/// How many `DW_AT_abstract_origin` and `DW_AT_specification` links are followed.
+const MAX_LINKS: usize = 16;
+
+/// One level of inlining at an address.
+#[derive(Clone, Debug, Default)]
+pub struct SourceFrame<'a> {
+    /// The linkage name, or else the plain one.
+    pub name: Option<&'a [u8]>,
+    /// Where execution is: for an outer frame, the call that was inlined.
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    entry: Option<UnitOffset>,
+}
+
+type Units<'a> = Vec<(UnitHeader<Reader<'a>>, OnceCell<Option<Unit<Reader<'a>>>>)>;
+type Entry<'u, 'a> = (UnitRef<'u, Reader<'a>>, UnitOffset);
+
+pub struct Dwarf<'a> {
+    context: addr2line::Context<Reader<'a>>,
+    sections: Arc<gimli::Dwarf<Reader<'a>>>,
+    /// For links between units: those of the main file, then those of its supplement.
+    units: [OnceCell<Units<'a>>; 2],
+    damage: Cell<Option<gimli::Error>>,
+}
+
+impl<'a> Dwarf<'a> {
+    pub(super) fn new(
+        file: &ElfFile<'a>,
+        supplement: Option<&ElfFile<'a>>,
+        store: &'a Store,
+    ) -> Result<Self, Box<dyn Error>> {
+        let load = |file: &ElfFile<'a>| {
+            gimli::Dwarf::load(|id| {
+                use gimli::SectionId::*;
+                let is_needed = !matches!(
+                    id,
+                    DebugLoc | DebugLocLists | DebugTypes | DebugMacinfo | DebugMacro | DebugNames
+                );
+                let data =
+                    if is_needed { debug_section(file, id.name(), store) } else { Ok(&[][..]) };
+                data.map(|data| reader(data, file.layout))
+            })
+        };
+        let mut sections = load(file)?;
+        if let Some(supplement) = supplement {
+            sections.set_sup(load(supplement)?);
+        }
+        let sections = Arc::new(sections);
+        let context = addr2line::Context::from_arc_dwarf(sections.clone())?;
+        // addr2line passes over a unit that it cannot read. Damage to a whole section shows in the first.
+        let damage = sections.units().next()?.and_then(|first| sections.unit(first).err());
+        Ok(Self { context, sections, units: Default::default(), damage: Cell::new(damage) })
+    }
+
+    /// The first error that a lookup met.
+    pub(super) fn damage(&self) -> Option<gimli::Error> {
+        self.damage.get()
+    }
+
+    fn note<T>(&self, result: gimli::Result<T>) -> Option<T> {
+        result.map_err(|error| self.damage.set(self.damage.get().or(Some(error)))).ok()
+    }
+
+    /// The innermost file and line at `address`.
+    pub fn line(&self, address: u64) -> Option<(&str, u32)> {
+        let location = self.note(self.context.find_location(address))??;
+        Some((location.file?, location.line?))
+    }
+
+    /// The addresses in `range` at which the line changes.
+    pub fn line_starts(&self, range: Range<u64>) -> impl Iterator<Item = u64> {
+        let rows = self.note(self.context.find_location_range(range.start, range.end));
+        rows.into_iter().flatten().map(|(address, ..)| address)
+    }
+
+    /// The frames at `address`, innermost first. The last is the real function.
+    pub fn frames(&self, address: u64) -> Vec<SourceFrame<'a>> {
+        let mut frames = Vec::new();
+        let Some(mut found) = self.note(self.context.find_frames(address).skip_all_loads()) else {
+            return frames;
+        };
+        while let Some(Some(frame)) = self.note(found.next()) {
+            let location = frame.location.as_ref();
+            frames.push(SourceFrame {
+                name: frame.function.map(|function| function.name.slice()),
+                file: location.and_then(|location| location.file).map(str::to_owned),
+                line: location.and_then(|location| location.line),
+                entry: frame.dw_die_offset,
+            });
+        }
+        frames
+    }
+
+    /// Where the function of `frame`, one of the frames at `address`, is declared.
+    pub fn declaration(&self, address: u64, frame: &SourceFrame) -> (Option<String>, Option<u32>) {
+        let (mut file, mut line) = (None, None);
+        for (unit, offset) in self.origins(address, frame) {
+            let Ok(entry) = unit.entry(offset) else { break };
+            if let Some(AttributeValue::FileIndex(index)) = entry.attr_value(DW_AT_decl_file) {
+                file = file.or_else(|| file_path(unit, index));
+            }
+            let declared = entry.attr_value(DW_AT_decl_line).and_then(|line| line.udata_value());
+            line = line.or(declared.and_then(|line| u32::try_from(line).ok()));
+        }
+        (file, line)
+    }
+
+    /// `module::host::procedure`, if the function of `frame` is written in Fortran.
+    pub fn fortran_name(&self, address: u64, frame: &SourceFrame) -> Option<String> {
+        let (unit, offset) = self.origins(address, frame).last()?;
+        let mut entries = unit.entries();
+        let AttributeValue::Language(language) =
+            entries.next_dfs().ok()??.attr_value(DW_AT_language)?
+        else {
+            return None;
+        };
+        if !language.static_string()?.contains("Fortran") {
+            return None;
+        }
+        let mut scopes: Vec<(isize, Reader)> = Vec::new();
+        while let Some(entry) = entries.next_dfs().ok()? {
+            scopes.retain(|&(depth, _)| depth < entry.depth());
+            if [DW_TAG_module, DW_TAG_subprogram].contains(&entry.tag())
+                && let Some(name) = entry.attr_value(DW_AT_name)
+            {
+                scopes.push((entry.depth(), unit.attr_string(name).ok()?));
+            }
+            if entry.offset() == offset {
+                scopes.last().filter(|&&(depth, _)| depth == entry.depth())?;
+                let names: Vec<_> = scopes.iter().map(|(_, name)| name.to_string_lossy()).collect();
+                return Some(names.join("::"));
+            }
+        }
+        None
+    }
+
+    /// The frame's entry, and then those that it is a copy or the definition of.
+    fn origins(&self, address: u64, frame: &SourceFrame) -> impl Iterator<Item = Entry<'_, 'a>> {
+        let unit = self.context.find_dwarf_and_unit(address).skip_all_loads();
+        let follow = |&(unit, offset): &Entry<'_, 'a>| {
+            let entry = unit.entry(offset).ok()?;
+            let link = entry.attr_value(DW_AT_abstract_origin);
+            Some((
+                link.or_else(|| entry.attr_value(DW_AT_specification))?,
+                unit.dwarf.sup().is_none(),
+            ))
+        };
+        std::iter::successors(unit.zip(frame.entry), move |from| match follow(from)? {
+            (AttributeValue::UnitRef(offset), _) => Some((from.0, offset)),
+            (AttributeValue::DebugInfoRef(offset), has_no_supplement) => {
+                self.entry_at(offset, has_no_supplement && self.sections.sup().is_some())
+            }
+            (AttributeValue::DebugInfoRefSup(offset), _) => self.entry_at(offset, true),
+            _ => None,
+        })
+        .take(MAX_LINKS)
+    }
+
+    fn entry_at(&self, offset: DebugInfoOffset, in_supplement: bool) -> Option<Entry<'_, 'a>> {
+        let sections = if in_supplement { self.sections.sup()? } else { &self.sections };
+        let units = self.units[usize::from(in_supplement)].get_or_init(|| {
+            let mut headers = sections.units();
+            std::iter::from_fn(|| Some((headers.next().ok()??, OnceCell::new()))).collect()
+        });
+        let after = units.partition_point(|(header, _)| header.offset().0 <= offset.0);
+        let (header, unit) = units.get(after.checked_sub(1)?)?;
+        let unit = unit.get_or_init(|| sections.unit(*header).ok()).as_ref()?;
+        Some((unit.unit_ref(sections), offset.to_unit_offset(header)?))
+    }
+}
+
+/// Spelled as `addr2line` spells the files of lines, so that the two can be compared.
+fn file_path(unit: UnitRef<Reader>, index: u64) -> Option<String> {
+    let header = unit.line_program.as_ref()?.header();
+    let file = header.file(index)?;
+    let folder = file.directory(header).filter(|_| file.directory_index() != 0);
+    let mut path = PathBuf::new();
+    path.extend(unit.comp_dir.map(|folder| folder.to_string_lossy().into_owned()));
+    for part in folder.into_iter().chain([file.path_name()]) {
+        path.push(&*unit.attr_string(part).ok()?.to_string_lossy());
+    }
+    path.into_os_string().into_string().ok()
+}

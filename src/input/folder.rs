@@ -1,0 +1,161 @@
+//! The folder that `soprof record` leaves: a manifest, the data, and copies of the user's objects.
+//! The folder of a parallel job holds one such part for each rank.
+
+use std::fs;
+use std::path::{Component, Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::report::parse_versioned;
+use super::{InputError, ld_profile, stacks};
+use crate::bytes::Bytes;
+use crate::error::{Error, Result};
+use crate::model::{CpuTime, RecordedObject, Recording, Scope, Source};
+
+pub const MANIFEST: &str = "manifest.json";
+pub const RANK_PREFIX: &str = "rank-";
+const FORMAT: &str = "soprof-recording";
+const VERSION: u32 = 1;
+const WHAT: &str = "this recording's manifest";
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Manifest {
+    format: String,
+    version: u32,
+    #[serde(flatten)]
+    pub content: Content,
+    #[serde(default)]
+    pub command: Vec<String>,
+    /// `None` until the command has ended.
+    #[serde(default)]
+    pub cpu: Option<CpuTime>,
+    #[serde(default)]
+    pub objects: Vec<ObjectEntry>,
+}
+
+/// `data` is a path within the manifest's folder.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "mode", rename_all = "kebab-case")]
+pub enum Content {
+    LdProfile { data: String },
+    Stacks { data: String, frequency: u32, kernel: bool, lost_samples: u64, cut_samples: u64 },
+    Ranks { job: String },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ObjectEntry {
+    pub path: String,
+    pub build_id: Option<String>,
+    /// A path within the recording's top folder.
+    pub copy: Option<String>,
+}
+
+impl Manifest {
+    pub fn new(content: Content, command: Vec<String>) -> Self {
+        Self {
+            format: FORMAT.into(),
+            version: VERSION,
+            content,
+            command,
+            cpu: None,
+            objects: vec![],
+        }
+    }
+
+    pub fn read(folder: &Path) -> Result<Self> {
+        let path = folder.join(MANIFEST);
+        let bytes = Bytes::map(&path).map_err(|error| Error::io("read", &path, &error))?;
+        parse_versioned(&bytes, WHAT, ("version", VERSION), |manifest: &Self| manifest.version)
+            .map_err(|error| error.at(&path))
+    }
+}
+
+/// Many tools have a `manifest.json`, so its content decides.
+pub fn is_recording(folder: &Path) -> bool {
+    Bytes::map(&folder.join(MANIFEST))
+        .is_ok_and(|text| memchr::memmem::find(&text, format!("\"{FORMAT}\"").as_bytes()).is_some())
+}
+
+/// Whether `file` is the manifest or the data of a recording.
+pub fn owns(file: &Path) -> bool {
+    let folder = file.with_file_name("");
+    is_recording(&folder)
+        && (file.ends_with(MANIFEST)
+            || matches!(Manifest::read(&folder), Ok(Manifest { content: Content::Stacks { data, .. }, .. }) if file.ends_with(&data)))
+}
+
+/// The folders that hold data: the recording itself, or its ranks in order.
+pub fn parts(folder: &Path) -> Result<Vec<PathBuf>> {
+    if !matches!(Manifest::read(folder)?.content, Content::Ranks { .. }) {
+        return Ok(vec![folder.to_owned()]);
+    }
+    let entries = fs::read_dir(folder).map_err(|error| Error::io("read", folder, &error))?;
+    let mut ranks: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
+    ranks.retain(|part| is_rank(part) && is_recording(part));
+    ranks.sort_by_key(|part| (part.as_os_str().len(), part.clone()));
+    if ranks.is_empty() {
+        return Err(Error::file(folder, "no rank of this job recorded anything")
+            .advise("Record again, and read what each rank prints at its end."));
+    }
+    Ok(ranks)
+}
+
+fn is_rank(part: &Path) -> bool {
+    part.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(RANK_PREFIX.as_bytes()))
+}
+
+pub fn read_part(part: &Path) -> Result<Recording> {
+    let manifest = Manifest::read(part)?;
+    let damaged = |cause: &str| InputError::Damaged(WHAT, cause.into()).at(&part.join(MANIFEST));
+    let within = |folder: &Path, name: &str| {
+        let stays_inside = Path::new(name).components().all(|c| matches!(c, Component::Normal(_)));
+        stays_inside.then(|| folder.join(name)).ok_or_else(|| damaged("a path leaves the folder"))
+    };
+    let mut recording = match &manifest.content {
+        Content::LdProfile { .. } if manifest.objects.len() != 1 => {
+            return Err(damaged("it does not name one library"));
+        }
+        Content::LdProfile { data } => {
+            let path = within(part, data)?;
+            ld_profile::read(&open_data(&path)?).map_err(|error| error.at(&path))?
+        }
+        &Content::Stacks {
+            ref data,
+            frequency: frequency @ 1..,
+            kernel,
+            lost_samples,
+            cut_samples,
+        } => {
+            let path = within(part, data)?;
+            let stacks = stacks::read(&open_data(&path)?, manifest.objects.len());
+            let scope = if kernel { Scope::Everything } else { Scope::UserSpace };
+            Recording {
+                stacks: stacks.map_err(|error| error.at(&path))?,
+                lost_samples,
+                cut_samples,
+                ..Recording::new(Source::Stacks, 1.0 / f64::from(frequency), scope)
+            }
+        }
+        _ => return Err(damaged("it describes no data")),
+    };
+    // Ranks share their copies.
+    let top =
+        if is_rank(part) && !part.join("objects").exists() { part.join("..") } else { part.into() };
+    for object in manifest.objects {
+        let copy = object.copy.map(|copy| within(&top, &copy)).transpose()?;
+        let (path, build_id) = (object.path.into(), object.build_id);
+        recording.objects.push(RecordedObject { path, build_id, copy, mapping: None });
+    }
+    recording.command = Some(manifest.command);
+    recording.cpu = manifest.cpu;
+    Ok(recording)
+}
+
+/// Only a regular file, because the name comes from the manifest and a FIFO would block.
+fn open_data(path: &Path) -> Result<Bytes> {
+    if !path.is_file() {
+        return Err(Error::file(path, "the recording's data is missing")
+            .advise("Copy the whole folder, or record again."));
+    }
+    super::open(path, |_| true)
+}

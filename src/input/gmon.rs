@@ -1,0 +1,143 @@
+//! `gmon.out` from a program built with `-pg`, and gprof's `gmon.sum`. W is the pointer size.
+//!
+//! ```text
+//! "gmon", version 1 u32, 12 spare bytes, then records in any order:
+//! tag 0 u8, histogram
+//! tag 1 u8, from W, to W, count u32
+//! tag 2 u8, number of blocks u32, then for each: address W, count W
+//! ```
+
+use std::ops::Range;
+
+use super::InputError;
+use super::histogram::{self, Histogram};
+use crate::bytes::{Bytes, Layout};
+use crate::model::{Arc, Counting, Recording, Scope, Source};
+
+const WHAT: &str = "this gmon.out";
+const FIRST_RECORD: usize = 20;
+const BSD_VERSION: u32 = 0x0005_1879;
+
+/// The BSD layouts have no magic. They open with a range and the size of header and histogram.
+pub fn is_bsd(bytes: &[u8]) -> bool {
+    let fits = |layout: Layout| {
+        let word = layout.word_size;
+        let length = layout.word(bytes, word)?.checked_sub(layout.word(bytes, 0)?)?;
+        let size = u64::from(layout.u32(bytes, 2 * word)?);
+        let is_old = (length / 4..=length.saturating_add(64)).contains(&size)
+            && (64..=bytes.len() as u64).contains(&size)
+            && !bytes.starts_with(b"\x7fELF");
+        Some(is_old || layout.u32(bytes, 2 * word + 4)? == BSD_VERSION)
+    };
+    Layout::ALL.into_iter().any(|layout| fits(layout) == Some(true))
+}
+
+pub fn read(bytes: &Bytes) -> Result<Recording, InputError> {
+    if bytes.len() <= FIRST_RECORD {
+        return Err(InputError::Cut(WHAT, "its header"));
+    }
+    // The file does not give its word size. A histogram's unit shows it, or else only a full parse.
+    let has_unit = |&layout: &Layout| {
+        Histogram::parse(bytes, FIRST_RECORD + 1, layout).is_some_and(|found| found.is_in_seconds)
+    };
+    let mut layouts: Vec<_> = Layout::ALL.into();
+    layouts.retain(|layout| layout.u32(bytes, 4) == Some(1));
+    if layouts.iter().any(has_unit) {
+        layouts.retain(has_unit);
+    }
+    let attempts = layouts.into_iter().map(|layout| read_records(bytes, layout));
+    attempts
+        .reduce(|first, second| first.or_else(|error| second.map_err(|_| error)))
+        .unwrap_or_else(|| Err(InputError::Damaged(WHAT, "its version is not 1".into())))
+}
+
+fn read_records(bytes: &Bytes, layout: Layout) -> Result<Recording, InputError> {
+    let word = layout.word_size;
+    let mut recording = Recording::new(Source::Gmon, 0.01, Scope::Program(0..0));
+    recording.counting = Some(Counting::Prologue { bucket: 2 * word as u64 });
+    let mut histograms = Vec::new();
+    let mut offset = FIRST_RECORD;
+    while let Some(&tag) = bytes.get(offset) {
+        let record = &bytes[offset + 1..];
+        offset = match tag {
+            0 => {
+                let histogram = Histogram::parse(bytes, offset + 1, layout)
+                    .filter(|histogram| histogram.data.end <= bytes.len())
+                    .ok_or(InputError::Cut(WHAT, "a histogram"))?;
+                let end = histogram.data.end;
+                histograms.push(histogram);
+                end
+            }
+            1 => {
+                let count = layout.u32(record, 2 * word).ok_or(InputError::Cut(WHAT, "an arc"))?;
+                if let (from, Some(to), 1..) =
+                    (layout.word(record, 0), layout.word(record, word), count)
+                {
+                    recording.arcs.push(Arc { from, to, count: count.into() });
+                }
+                offset + 1 + 2 * word + 4
+            }
+            2 => (layout.u32(record, 0))
+                .and_then(|blocks| (blocks as usize).checked_mul(2 * word)?.checked_add(offset + 5))
+                .filter(|&end| end <= bytes.len())
+                .ok_or(InputError::Cut(WHAT, "a table of basic blocks"))?,
+            _ => {
+                let cause = format!("the record at byte {offset} has the unknown tag {tag}");
+                return Err(InputError::Damaged(WHAT, cause));
+            }
+        };
+    }
+    add_histograms(&mut recording, bytes, &histograms)?;
+    Ok(recording)
+}
+
+fn add_histograms(
+    recording: &mut Recording,
+    bytes: &Bytes,
+    histograms: &[Histogram],
+) -> Result<(), InputError> {
+    let Some(first) = histograms.first() else { return Ok(()) };
+    let mut covered = first.range.clone();
+    for histogram in histograms {
+        if histogram.rate == 0 || histogram.rate != first.rate {
+            return Err(InputError::Damaged(
+                WHAT,
+                "its sampling rate is 0, or not constant".into(),
+            ));
+        }
+        let scale = scale(&histogram.range, histogram.bins).ok_or_else(|| {
+            InputError::Damaged(WHAT, "a histogram's range does not fit its bins".into())
+        })?;
+        histogram.add_to(recording, bytes, scale);
+        covered = covered.start.min(histogram.range.start)..covered.end.max(histogram.range.end);
+    }
+    histogram::note_full_bins(recording);
+    recording.seconds_per_sample = 1.0 / f64::from(first.rate);
+    recording.scope = Scope::Program(covered);
+    Ok(())
+}
+
+/// The scale that the sampler used. The file omits it, and it must be recomputed to the last bit:
+/// spreading the bins evenly, as gprof does, moves samples into the function before.
+fn scale(range: &Range<u64>, bins: u64) -> Option<u64> {
+    let length = range.end.checked_sub(range.start)?;
+    if 2 * bins >= length {
+        return Some(1 << 16);
+    }
+    Some(((2 * bins) as f32 / length as f32 * 65536.0) as u64).filter(|&scale| scale > 0)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_scale_is_the_one_that_glibc_used() {
+        for (length, bins, scale) in [
+            (0x1270, 1180, 32768),
+            (0x1b48, 1748, 32805),
+            (0x1454, 1304, 32843),
+            (0x62ce8, 101180, 32768),
+        ] {
+            assert_eq!(super::scale(&(0..length), bins), Some(scale));
+        }
+    }
+}

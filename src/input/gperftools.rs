@@ -1,0 +1,225 @@
+//! The CPU profile of gperftools: machine words, and then the process's memory map as text.
+//!
+//! ```text
+//! 0, 3, 0, period in microseconds, 0
+//! for each stack: samples, depth, addresses from the innermost outward
+//! 0, 1, 0
+//! start-end permissions offset device inode path
+//! ```
+
+use std::ffi::OsStr;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use super::InputError;
+use crate::bytes::Layout;
+use crate::model::{
+    Addresses, Frame, MAX_STACK_DEPTH, Mapping, Note, NoteKind, RecordedObject, RecordedStack,
+    Recording, Scope, Source,
+};
+
+const WHAT: &str = "this gperftools profile";
+/// The profiler drops the outer frames of a deeper stack without a flag.
+const DEEPEST: Range<usize> = 252..255;
+/// Most kernels tick no faster than this, whatever rate is asked for.
+const USUAL_TICK_RATE: u64 = 250;
+
+struct Header {
+    layout: Layout,
+    period: u64,
+    length: usize,
+}
+
+fn header(bytes: &[u8]) -> Option<Header> {
+    Layout::ALL.into_iter().find_map(|layout| {
+        let word = |index: usize| layout.word(bytes, index * layout.word_size);
+        let [0, words @ 3..=16, 0, period @ (1..), 0] =
+            [word(0)?, word(1)?, word(2)?, word(3)?, word(4)?]
+        else {
+            return None;
+        };
+        Some(Header { layout, period, length: (2 + words as usize) * layout.word_size })
+    })
+}
+
+pub fn recognise(bytes: &[u8]) -> bool {
+    header(bytes).is_some()
+}
+
+/// The program that a profile was taken from, if the file is one and holds samples.
+pub fn program(bytes: &[u8]) -> Option<PathBuf> {
+    let recording = read(bytes).ok().filter(|recording| !recording.stacks.is_empty())?;
+    recording.objects.into_iter().next().map(|object| object.path)
+}
+
+pub fn read(bytes: &[u8]) -> Result<Recording, InputError> {
+    let header = header(bytes).ok_or(InputError::Cut(WHAT, "its header"))?;
+    let mut recording =
+        Recording::new(Source::Gperftools, header.period as f64 / 1e6, Scope::Everything);
+    recording.addresses = Addresses::FileOffsets;
+    let rest =
+        read_stacks(&mut recording, bytes.get(header.length..).unwrap_or_default(), header.layout)?;
+
+    // A forked child appends a whole second profile, which starts with a zero word.
+    let text = rest.unwrap_or_default();
+    let (text, copy) = text.split_at(memchr::memchr(0, text).unwrap_or(text.len()));
+    let whole_lines = &text[..memchr::memrchr(b'\n', text).map_or(0, |end| end + 1)];
+    place_frames(&mut recording, parse_maps(whole_lines));
+
+    let mut note = |kind, message: &str| recording.notes.push(Note::new(kind, message));
+    if whole_lines.is_empty() || whole_lines.len() < text.len() {
+        note(
+            NoteKind::Truncated,
+            "The file is cut short, and with it the memory map that names the code. gperftools \
+             writes that only at a normal exit: let the program return from main, or use \
+             `soprof record --stacks`.",
+        );
+    }
+    if recognise(copy) {
+        note(
+            NoteKind::ForkedChild,
+            "The file holds a second profile, from a fork. A child's copy repeats the samples from \
+             before the fork, so only the first profile was read. `soprof record --stacks` follows \
+             forks.",
+        );
+    }
+    if header.period < 1_000_000 / USUAL_TICK_RATE {
+        let rate = 1_000_000 / header.period;
+        let message = format!(
+            "The file states {rate} Hz, but many kernels deliver at most {USUAL_TICK_RATE} Hz. Shares \
+             hold, while the seconds may be too low: set CPUPROFILE_FREQUENCY to \
+             {USUAL_TICK_RATE} or less, or use `soprof record --stacks`."
+        );
+        note(NoteKind::HighFrequency, &message);
+    }
+    Ok(recording)
+}
+
+/// Gives what follows the trailer, or `None` if the file ends before one.
+fn read_stacks<'b>(
+    recording: &mut Recording,
+    mut bytes: &'b [u8],
+    layout: Layout,
+) -> Result<Option<&'b [u8]>, InputError> {
+    let word = layout.word_size;
+    while let (Some(samples), Some(depth)) = (layout.word(bytes, 0), layout.word(bytes, word)) {
+        if depth == 0 || depth > MAX_STACK_DEPTH as u64 {
+            let cause = format!("a stack has {depth} frames, and the limit is {MAX_STACK_DEPTH}");
+            return Err(InputError::Damaged(WHAT, cause));
+        }
+        let Some((addresses, rest)) = bytes[2 * word..].split_at_checked(depth as usize * word)
+        else {
+            break;
+        };
+        bytes = rest;
+        if samples == 0 {
+            return Ok(Some(rest));
+        }
+        let addresses = addresses.chunks_exact(word).filter_map(|at| layout.word(at, 0));
+        let mut frames: Vec<_> = addresses.map(|address| Frame { object: 0, address }).collect();
+        // Old versions give the interrupted instruction twice.
+        if frames.get(1) == frames.first() {
+            frames.remove(1);
+        }
+        if DEEPEST.contains(&frames.len()) {
+            recording.cut_samples = recording.cut_samples.saturating_add(samples);
+        }
+        recording.stacks.push(RecordedStack { frames, samples });
+    }
+    Ok(None)
+}
+
+struct MapLine {
+    addresses: Range<u64>,
+    object: RecordedObject,
+    offset: u64,
+    is_code: bool,
+}
+
+/// The executable mappings, in the order of the text.
+fn parse_maps(text: &[u8]) -> Vec<MapLine> {
+    let mut build: &[u8] = b"$build";
+    let mut lines = Vec::new();
+    for line in text.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii) {
+        match line.strip_prefix(b"build=") {
+            Some(text) => build = &text[..text.len().min(4096)],
+            None => lines.extend(parse_map_line(line, build)),
+        }
+    }
+    // A loader maps a file once for each segment. A lone mapping shows nothing of its layout.
+    for same_file in lines.chunk_by_mut(|a, b| a.object.path == b.object.path) {
+        if let [MapLine { object: RecordedObject { mapping: Some(lone), .. }, .. }] = same_file {
+            lone.offsets = None;
+        }
+    }
+    lines.retain(|line| line.is_code);
+    lines
+}
+
+fn parse_map_line(mut line: &[u8], build: &[u8]) -> Option<MapLine> {
+    let mut field = || {
+        let (field, rest) = line.split_at(memchr::memchr(b' ', line).unwrap_or(line.len()));
+        line = rest.trim_ascii_start();
+        str::from_utf8(field).ok()
+    };
+    let (range, permissions, offset, _device, inode) =
+        (field()?, field()?, field()?, field()?, field()?);
+    let number = |text| u64::from_str_radix(text, 16).ok();
+    let (start, end) = range.split_once('-')?;
+    let (addresses, offset) = (number(start)?..number(end)?, number(offset)?);
+    let offsets = offset..offset.checked_add(addresses.end.checked_sub(addresses.start)?)?;
+    let without_remark = line.strip_suffix(b" (deleted)");
+    let mut path = without_remark.unwrap_or(line).to_vec();
+    if let Some(at) = memchr::memmem::find(&path, b"$build") {
+        path.splice(at..at + 6, build.iter().copied());
+    }
+    let mapping = Mapping {
+        offsets: Some(offsets),
+        inode: inode.parse().ok()?,
+        deleted: without_remark.is_some(),
+    };
+    let object = RecordedObject {
+        path: OsStr::from_bytes(&path).into(),
+        mapping: Some(mapping),
+        ..RecordedObject::default()
+    };
+    (!path.is_empty()).then_some(MapLine {
+        addresses,
+        object,
+        offset,
+        is_code: permissions.contains('x'),
+    })
+}
+
+/// Turns run-time addresses into offsets in files. The program is the first object.
+fn place_frames(recording: &mut Recording, mut lines: Vec<MapLine>) {
+    lines.sort_by_key(|line| line.addresses.start);
+    let unmapped = RecordedObject { path: RecordedObject::UNMAPPED.into(), ..Default::default() };
+    let mut indices = vec![None; lines.len() + 1];
+    let objects = &mut recording.objects;
+    let mut object_of = |line: usize| {
+        *indices[line].get_or_insert_with(|| {
+            objects.push(lines.get(line).map_or(&unmapped, |line| &line.object).clone());
+            objects.len() as u32 - 1
+        })
+    };
+    object_of(0);
+    for stack in &mut recording.stacks {
+        for (depth, frame) in stack.frames.iter_mut().enumerate() {
+            // A call can be the last instruction of a mapping.
+            let within = frame.address.wrapping_sub(u64::from(depth > 0));
+            let after = lines.partition_point(|line| line.addresses.start <= within);
+            *frame = match after.checked_sub(1).filter(|&at| within < lines[at].addresses.end) {
+                Some(at) => {
+                    let distance = frame.address.wrapping_sub(lines[at].addresses.start);
+                    Frame {
+                        object: object_of(at),
+                        address: distance.wrapping_add(lines[at].offset),
+                    }
+                }
+                None => Frame { object: object_of(lines.len()), address: 0 },
+            };
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! A JSON report that soprof wrote, perhaps since saved again by an editor.
+
+use std::borrow::Cow;
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::InputError;
+use crate::model::{FunctionId, MAX_STACK_DEPTH, Profile, SCHEMA};
+
+const WHAT: &str = "this JSON report";
+
+pub fn recognise(bytes: &[u8]) -> bool {
+    without_byte_order_mark(&bytes[..bytes.len().min(4096)]).trim_ascii_start().starts_with(b"{")
+}
+
+/// Editors add a UTF-8 mark, and PowerShell's `>` writes UTF-16.
+fn without_byte_order_mark(bytes: &[u8]) -> Cow<'_, [u8]> {
+    let from_utf16 = |text: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units: Vec<_> = text.as_chunks().0.iter().copied().map(unit).collect();
+        Cow::Owned(String::from_utf16_lossy(&units).into_bytes())
+    };
+    match bytes {
+        [0xff, 0xfe, text @ ..] => from_utf16(text, u16::from_le_bytes),
+        [0xfe, 0xff, text @ ..] => from_utf16(text, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, text @ ..] | text => Cow::Borrowed(text),
+    }
+}
+
+/// Parses a document whose field `version_field` may say that it is from a later release.
+pub(super) fn parse_versioned<T: DeserializeOwned>(
+    bytes: &[u8],
+    what: &'static str,
+    (version_field, known): (&str, u32),
+    version: impl Fn(&T) -> u32,
+) -> Result<T, InputError> {
+    let text = without_byte_order_mark(bytes);
+    let parsed = serde_json::from_slice::<T>(&text);
+    let stated = match &parsed {
+        Ok(document) => Some(version(document).into()),
+        Err(_) => (serde_json::from_slice::<Value>(&text).ok())
+            .and_then(|document| document.get(version_field)?.as_u64()),
+    };
+    if let Some(newer) = stated.filter(|&stated| stated > known.into()) {
+        return Err(InputError::Newer(newer));
+    }
+    parsed.map_err(|error| match error.is_eof() {
+        true => InputError::Cut(what, "a value"),
+        false => InputError::Damaged(what, error.to_string()),
+    })
+}
+
+pub fn read(bytes: &[u8]) -> Result<Profile, InputError> {
+    let mut profile = parse_versioned(bytes, WHAT, ("schema", SCHEMA), |p: &Profile| p.schema)?;
+    check(&profile).map_err(|cause| InputError::Damaged(WHAT, cause.into()))?;
+    for call in profile.calls.iter_mut().filter(|call| call.weight == 0.0) {
+        call.weight = call.count.map_or(call.samples, |count| count as f64);
+    }
+    Ok(profile)
+}
+
+/// Everything that later layers take for granted.
+fn check(profile: &Profile) -> Result<(), &'static str> {
+    let require = |holds: bool, cause| if holds { Ok(()) } else { Err(cause) };
+    let is_function = |id: &FunctionId| id.index() < profile.functions.len();
+    let is_amount = |amount: f64| (0.0..=2.0 * Profile::MAX_COUNT as f64).contains(&amount);
+    let sum = |samples: &mut dyn Iterator<Item = u64>| samples.map(u128::from).sum::<u128>();
+    let Profile { functions, calls, stacks, .. } = profile;
+
+    require(
+        (1e-12..=1e14).contains(&profile.seconds_per_sample),
+        "seconds_per_sample is out of range",
+    )?;
+    require(
+        profile.ids().all(|id| functions[id].id == id),
+        "function ids are not 0, 1, 2 and so on",
+    )?;
+    require(
+        profile.objects.iter().enumerate().all(|(index, object)| object.id == index)
+            && functions.iter().filter_map(|f| f.object).all(|id| id < profile.objects.len()),
+        "an object id leads nowhere",
+    )?;
+    let in_calls = calls.iter().flat_map(|call| call.caller.iter().chain([&call.callee]));
+    let in_notes = profile.notes.iter().flat_map(|note| &note.functions);
+    let in_stacks = stacks.iter().flat_map(|stack| &stack.frames);
+    require(
+        in_calls.chain(in_notes).chain(in_stacks).all(is_function),
+        "a function id leads nowhere",
+    )?;
+    require(
+        is_amount(profile.total_samples as f64)
+            && calls.iter().all(|call| is_amount(call.samples) && is_amount(call.weight))
+            && functions.iter().all(|function| is_amount(function.total_samples))
+            && functions.iter().filter_map(|f| f.cycle).all(|cycle| cycle > 0),
+        "a figure is out of range",
+    )?;
+    let own = sum(&mut functions.iter().map(|function| function.self_samples));
+    require(
+        own + u128::from(profile.omitted_samples) == profile.total_samples.into(),
+        "self_samples and omitted_samples do not add up to total_samples",
+    )?;
+    require(
+        functions.iter().all(|function| {
+            function.lines.as_ref().is_none_or(|lines| {
+                sum(&mut lines.iter().map(|line| line.samples)) == function.self_samples.into()
+            })
+        }),
+        "a function's lines do not add up to its self_samples",
+    )?;
+    require(
+        stacks.iter().all(|stack| (1..=MAX_STACK_DEPTH).contains(&stack.frames.len()))
+            && (stacks.is_empty() || sum(&mut stacks.iter().map(|stack| stack.samples)) == own),
+        "its stacks do not add up to its functions",
+    )
+}

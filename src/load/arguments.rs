@@ -1,0 +1,215 @@
+//! Sorts the paths on the command line into ELF files and data, by their content.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::{DEFAULT_RECORDING, Observer, guidance, search};
+use crate::bytes::Bytes;
+use crate::elf::{Finder, Object, is_elf};
+use crate::error::{Error, Result};
+use crate::input::{self, Content, Format, folder};
+use crate::words::count;
+
+/// With more inputs than this, each is closed between looking at it and reading it.
+const MOST_KEPT_OPEN: usize = 4;
+
+pub struct DataFile {
+    pub path: PathBuf,
+    /// `None` for a recording folder.
+    format: Option<Format>,
+    bytes: Option<Bytes>,
+}
+
+impl DataFile {
+    pub fn read(&self) -> Result<Content> {
+        let Some(format) = self.format else {
+            return folder::read_part(&self.path).map(Content::Recording);
+        };
+        match &self.bytes {
+            Some(bytes) => input::read(format, bytes),
+            None => input::read(format, &input::open(&self.path, is_elf)?),
+        }
+        .map_err(|error| error.at(&self.path))
+    }
+
+    fn needs_object(&self) -> bool {
+        matches!(self.format, Some(Format::LdProfile | Format::Gmon))
+    }
+}
+
+#[derive(Default)]
+pub struct Arguments<'a> {
+    pub objects: Vec<Object<'a>>,
+    pub data: Vec<DataFile>,
+}
+
+/// An argument that cannot be used. What to say about it depends on the others.
+enum Problem {
+    Missing,
+    Empty,
+    Unknown(Bytes),
+}
+
+struct Sorter<'s, 'a> {
+    found: Arguments<'a>,
+    problems: Vec<(PathBuf, Problem)>,
+    finder: &'a Finder<'a>,
+    observer: &'s dyn Observer,
+}
+
+/// Gives at least one data file, and exactly one object if the data names none.
+pub fn sort<'a>(
+    paths: &[PathBuf],
+    finder: &'a Finder<'a>,
+    observer: &dyn Observer,
+) -> Result<Arguments<'a>> {
+    let mut sorter = Sorter { found: Arguments::default(), problems: Vec::new(), finder, observer };
+    if paths.is_empty() {
+        let default = Path::new(DEFAULT_RECORDING);
+        if !default.exists() {
+            return Err(guidance::nothing_given(default));
+        }
+        sorter.add(default)?;
+    }
+    for path in paths {
+        match search::given_file(path, finder) {
+            Some(found) => sorter.add(&found)?,
+            None => sorter.problems.push((path.clone(), Problem::Missing)),
+        }
+    }
+    sorter.raise_problems()?;
+    sorter.add_what_is_implied()?;
+    sorter.raise_problems()?;
+    Ok(sorter.found)
+}
+
+impl Sorter<'_, '_> {
+    fn add(&mut self, path: &Path) -> Result<()> {
+        if path.is_dir() {
+            return self.add_folder(path);
+        }
+        let bytes = input::open(path, is_elf)?;
+        if is_elf(&bytes) {
+            let object = Object::new(path, self.finder.store.hold(bytes), self.finder);
+            self.found
+                .objects
+                .push(object.map_err(|error| Error::file(path, &error).advise(error.advice()))?);
+        } else if let Some(format) = input::recognise(&bytes) {
+            self.add_data(path, format, bytes);
+        } else {
+            let problem = if bytes.is_empty() { Problem::Empty } else { Problem::Unknown(bytes) };
+            self.problems.push((path.to_owned(), problem));
+        }
+        Ok(())
+    }
+
+    fn add_data(&mut self, path: &Path, format: Format, bytes: Bytes) {
+        // A pipe cannot be opened again.
+        let keep =
+            self.found.data.len() < MOST_KEPT_OPEN || path == Path::new("-") || !path.is_file();
+        self.found.data.push(DataFile {
+            path: path.to_owned(),
+            format: Some(format),
+            bytes: keep.then_some(bytes),
+        });
+    }
+
+    /// A recording, or else all the profiles in the folder.
+    fn add_folder(&mut self, path: &Path) -> Result<()> {
+        if folder::is_recording(path) {
+            let parts = folder::parts(path)?.into_iter();
+            self.found.data.extend(parts.map(|path| DataFile { path, format: None, bytes: None }));
+            return Ok(());
+        }
+        let entries = fs::read_dir(path).map_err(|error| Error::io("read", path, &error))?;
+        let mut files: Vec<_> =
+            entries.flatten().map(|entry| entry.path()).filter(|file| file.is_file()).collect();
+        files.sort_by(|a, b| (a.as_os_str().len(), a).cmp(&(b.as_os_str().len(), b)));
+        let (known, mut empty) = (self.found.data.len(), Vec::new());
+        for file in files {
+            let bytes = input::open(&file, |_| false)?;
+            match input::recognise(&bytes)
+                .filter(|format| !matches!(format, Format::Report | Format::BsdGmon))
+            {
+                // gprof's sum of the other files would count them all twice.
+                Some(_) if file.ends_with("gmon.sum") => {
+                    self.observer.tried(&file, "passed over: a sum")
+                }
+                Some(format) => self.add_data(&file, format, bytes),
+                None if bytes.is_empty() => empty.push(file),
+                None => self.observer.tried(&file, "passed over: not a profile"),
+            }
+        }
+        if self.found.data.len() == known {
+            return Err(Error::file(path, "this folder is not a recording and holds no profile")
+                .advise("Give a folder from `soprof record`, or one with gmon.out, gperftools or LD_PROFILE files."));
+        }
+        if let Some(first) = empty.first() {
+            let files = count(empty.len() as u64, "empty file");
+            self.observer.remark(&format!("Passed over {files}, such as {}.", first.display()));
+        }
+        Ok(())
+    }
+
+    fn raise_problems(&mut self) -> Result<()> {
+        let Arguments { objects, data } = &self.found;
+        let names_its_objects = !data.is_empty() && !data.iter().any(DataFile::needs_object);
+        for (path, problem) in self.problems.drain(..) {
+            match problem {
+                Problem::Unknown(bytes) if bytes.starts_with(b"#!") && names_its_objects => {
+                    self.observer.remark(&format!(
+                        "{} is a script, so it was passed over: the profile names the real program.",
+                        path.display()
+                    ));
+                }
+                Problem::Unknown(bytes) => return Err(guidance::unknown_file(&path, &bytes)),
+                Problem::Empty => {
+                    return Err(guidance::empty_file(&path, objects.first(), !data.is_empty()));
+                }
+                Problem::Missing => {
+                    let error = Error::file(&path, "no such file");
+                    let places = search::given_places(&path);
+                    return Err(match objects.first().filter(|_| data.is_empty()) {
+                        Some(object) => guidance::how_to_record(error, object, &places),
+                        None => error.advise("Check the path. A name without a slash is also looked for where ld.so keeps libraries and profiles."),
+                    });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Finds the profile of an ELF file that was given alone, or the ELF file of a profile.
+    fn add_what_is_implied(&mut self) -> Result<()> {
+        if let ([object], []) = (&self.found.objects[..], &self.found.data[..]) {
+            let places = search::profile_places(object);
+            let found = search::first_file(&places, self.finder).ok_or_else(|| {
+                guidance::how_to_record(
+                    Error::file(&object.path, "no profile of it was found"),
+                    object,
+                    &places,
+                )
+            })?;
+            self.add(&found)?;
+        }
+        let Some(file) = self.found.data.iter().find(|file| file.needs_object()) else {
+            return match (&self.found.objects[..], &self.found.data[..]) {
+                ([first, second, ..], []) => Err(guidance::two_objects(&first.path, &second.path)),
+                _ => Ok(()),
+            };
+        };
+        match &self.found.objects[..] {
+            [_] => Ok(()),
+            [first, second, ..] => Err(guidance::two_objects(&first.path, &second.path)),
+            [] => {
+                let (path, is_library) =
+                    (file.path.clone(), file.format == Some(Format::LdProfile));
+                let found = search::object_of(&path, is_library, self.finder);
+                let found = found.ok_or_else(|| guidance::no_object(&path, is_library))?;
+                self.observer
+                    .remark(&format!("Taking {} as the file that was profiled.", found.display()));
+                self.add(&found)
+            }
+        }
+    }
+}

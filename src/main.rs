@@ -1,0 +1,5 @@
+//! The `soprof` command.
+
+fn main() -> std::process::ExitCode {
+    soprof::main()
+}

@@ -1,0 +1,50 @@
+//! How two profiles differ. Serialised, it is the JSON output of `soprof diff`.
+
+use serde::Serialize;
+
+use super::Note;
+
+#[derive(Debug, Serialize)]
+pub struct Diff {
+    pub schema: u32,
+    pub old_seconds: f64,
+    pub new_seconds: f64,
+    /// `None` if the old profile has no time.
+    pub change_percent: Option<f64>,
+    /// The largest change in total time that sampling alone explains.
+    pub noise_seconds: f64,
+    pub within_noise: bool,
+    /// Largest change first.
+    pub functions: Vec<Change>,
+    pub omitted_functions: usize,
+    pub notes: Vec<Note>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Change {
+    pub name: String,
+    pub status: Presence,
+    pub old: Figures,
+    pub new: Figures,
+    pub self_change_seconds: f64,
+    pub total_change_seconds: f64,
+    /// `None` where either side's calls were not counted.
+    pub calls_change: Option<i64>,
+    pub self_within_noise: bool,
+    pub total_within_noise: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Presence {
+    Both,
+    New,
+    Vanished,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Figures {
+    pub self_seconds: f64,
+    pub total_seconds: f64,
+    pub calls: Option<u64>,
+}

@@ -1,0 +1,355 @@
+//! What every report is made from. Serialised, it is the JSON report.
+
+use std::borrow::Cow;
+use std::ops::{Index, IndexMut};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Listing, Note};
+use crate::words::{base_name, percent, printable};
+
+/// The version of the JSON report. Fields may be added without changing it.
+pub const SCHEMA: u32 = 1;
+
+/// Functions with their time, the calls between them, and what is doubtful about either.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Profile {
+    pub(crate) schema: u32,
+    /// The recorder.
+    pub source: Source,
+    /// The CPU time that one sample stands for.
+    pub seconds_per_sample: f64,
+    /// Every sample in the input: the functions' own samples plus the omitted ones.
+    pub total_samples: u64,
+    /// Samples that narrowing options left out.
+    #[serde(default)]
+    pub omitted_samples: u64,
+    #[serde(default)]
+    pub(crate) omitted_functions: u64,
+    /// How time in callees was found.
+    pub inclusive: Inclusive,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) command: Option<Vec<String>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) cpu_seconds: Option<f64>,
+    /// The ELF files that the functions lie in.
+    pub objects: Vec<Object>,
+    /// The functions that ran, most samples first. A function's `id` is its index.
+    pub functions: Vec<Function>,
+    /// The call graph's edges.
+    pub calls: Vec<Call>,
+    /// What the reader should know before trusting the figures.
+    pub notes: Vec<Note>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) stacks: Vec<Stack>,
+    /// Filled in if the spread over the inputs was asked for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) inputs: Vec<Input>,
+}
+
+impl Profile {
+    /// The most samples or calls that a profile may hold: an `f64` counts exactly up to here.
+    pub(crate) const MAX_COUNT: u64 = 1 << 53;
+
+    pub(crate) fn seconds(&self, samples: f64) -> f64 {
+        samples * self.seconds_per_sample
+    }
+
+    pub(crate) fn percent(&self, samples: f64) -> f64 {
+        percent(samples, self.total_samples as f64)
+    }
+
+    /// The file name of the object that `function` lies in.
+    pub(crate) fn object_name(&self, function: &Function) -> &str {
+        function.object.map_or("", |object| base_name(&self.objects[object].path))
+    }
+
+    pub(crate) fn ids(&self) -> impl DoubleEndedIterator<Item = FunctionId> + use<> {
+        (0..self.functions.len()).map(FunctionId::new)
+    }
+}
+
+/// The kind of file that a profile was read from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Source {
+    /// ld.so's `LD_PROFILE`.
+    LdProfile,
+    /// The `gmon.out` of a program built with `-pg`.
+    Gmon,
+    /// gperftools' CPU profiler.
+    Gperftools,
+    /// `soprof record --stacks`.
+    Stacks,
+}
+
+impl Source {
+    pub(crate) fn description(self) -> &'static str {
+        match self {
+            Self::LdProfile => "LD_PROFILE data",
+            Self::Gmon => "gmon.out data",
+            Self::Gperftools => "gperftools data",
+            Self::Stacks => "sampled stacks",
+        }
+    }
+}
+
+/// How the time in a function's callees was found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Inclusive {
+    /// From call counts, assuming that all calls to a function cost the same.
+    Estimated,
+    /// From real stacks.
+    Measured,
+}
+
+/// An ELF file.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Object {
+    /// Its index in [`Profile::objects`].
+    pub id: usize,
+    /// Its path, or a name in brackets such as `[kernel]`.
+    pub path: String,
+    /// Its build ID, in hexadecimal.
+    pub build_id: Option<String>,
+}
+
+/// Indexes [`Profile::functions`].
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(transparent)]
+pub struct FunctionId(u32);
+
+impl FunctionId {
+    pub(crate) fn new(index: usize) -> Self {
+        Self(index as u32)
+    }
+
+    /// The position in [`Profile::functions`].
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+macro_rules! index_by_function {
+    ($($table:ty),*) => {$(
+        impl<T> Index<FunctionId> for $table {
+            type Output = T;
+
+            fn index(&self, id: FunctionId) -> &T {
+                &self[id.index()]
+            }
+        }
+
+        impl<T> IndexMut<FunctionId> for $table {
+            fn index_mut(&mut self, id: FunctionId) -> &mut T {
+                &mut self[id.index()]
+            }
+        }
+    )*};
+}
+index_by_function!([T], Vec<T>);
+
+/// One row of a report.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Function {
+    /// Its place in [`Profile::functions`].
+    pub id: FunctionId,
+    /// What sort of code it is.
+    pub kind: FunctionKind,
+    /// A name that no other row has. It comes from a file, so treat it as untrusted text.
+    pub name: String,
+    /// The raw symbol, without a version suffix.
+    pub symbol: Option<String>,
+    /// Other symbols at the same address.
+    #[serde(default)]
+    pub aliases: Vec<String>,
+    /// An index into [`Profile::objects`].
+    pub object: Option<usize>,
+    /// The ELF address of its entry.
+    pub address: Option<u64>,
+    /// Its length in bytes.
+    pub size: Option<u64>,
+    /// The source file that defines it.
+    pub file: Option<String>,
+    /// The line that defines it.
+    pub line: Option<u32>,
+    /// Samples in its own instructions.
+    pub self_samples: u64,
+    /// Samples in it and in what it calls.
+    pub total_samples: f64,
+    /// Counted calls from other functions, or `None` if none were counted.
+    pub calls: Option<u64>,
+    /// Counted calls from itself.
+    #[serde(default)]
+    pub recursive_calls: u64,
+    /// False where a note doubts `calls`.
+    pub calls_exact: bool,
+    /// The number, from 1, of the cycle of mutually recursive functions that it is in.
+    pub cycle: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) doubt: Option<Doubt>,
+    /// The source file that the symbol table gives for a static function.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) unit: Option<Box<str>>,
+    /// The name in the source, where only debug data can tell it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) source_name: Option<Box<str>>,
+    /// The symbol that a PLT stub leads to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) stub_for: Option<Box<str>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) lines: Option<Box<[LineSamples]>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) per_process: Option<Box<Spread>>,
+    #[serde(skip)]
+    pub(crate) listing: Option<Box<Listing>>,
+}
+
+impl Function {
+    /// The name as a report prints it.
+    pub(crate) fn label(&self) -> Cow<'_, str> {
+        let name = printable(&self.name);
+        if self.kind == FunctionKind::Inlined && !name.contains(" (inlined)") {
+            return Cow::Owned(format!("{name} (inlined)"));
+        }
+        name
+    }
+
+    pub(crate) fn children_samples(&self) -> f64 {
+        (self.total_samples - self.self_samples as f64).max(0.0)
+    }
+}
+
+/// What sort of code a row stands for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum FunctionKind {
+    /// A function with a symbol.
+    #[default]
+    Function,
+    /// A PLT stub, or the PLT's header.
+    Plt,
+    /// A function known only from its unwind range.
+    Unnamed,
+    /// A function that the compiler copied into its callers.
+    Inlined,
+    /// Whatever is left.
+    Unknown,
+}
+
+/// Why one function's call count is marked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Doubt {
+    LowerBound,
+    SharedCounter,
+}
+
+/// An edge of the call graph.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Call {
+    /// `None` stands for all callers outside the library.
+    pub caller: Option<FunctionId>,
+    /// The function called.
+    pub callee: FunctionId,
+    /// How the call is known.
+    pub origin: Origin,
+    /// The number of calls, where they were counted.
+    pub count: Option<u64>,
+    /// The part of the callee's total that this caller is charged.
+    pub samples: f64,
+    /// Callers share a callee's time in proportion to this. It is 0 for a possible caller.
+    #[serde(default)]
+    pub(crate) weight: f64,
+    /// The line of a call site, in the caller's file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) line: Option<u32>,
+}
+
+impl Call {
+    pub(crate) fn new(
+        caller: Option<FunctionId>,
+        callee: FunctionId,
+        origin: Origin,
+        weight: f64,
+    ) -> Self {
+        Self { caller, callee, origin, count: None, samples: 0.0, weight, line: None }
+    }
+
+    /// The caller could have made this call, but nothing shows that it did.
+    pub(crate) fn is_only_possible(&self) -> bool {
+        self.origin == Origin::Inferred && self.weight == 0.0
+    }
+
+    pub(crate) fn is_recursive(&self) -> bool {
+        self.caller == Some(self.callee)
+    }
+}
+
+/// How a call is known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Origin {
+    /// The recorder counted it.
+    Counted,
+    /// The recorder counted it for the caller's caller, and the machine code shows the jump.
+    Tail,
+    /// The machine code shows it.
+    Inferred,
+    /// Samples show it.
+    Sampled,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Stack {
+    /// Innermost first.
+    pub frames: Vec<FunctionId>,
+    pub samples: u64,
+    /// Where the samples fell, if that is in the innermost function's own code.
+    #[serde(skip)]
+    pub spot: Option<Spot>,
+    /// An index into the innermost function's `lines`.
+    #[serde(skip)]
+    pub line: Option<u32>,
+}
+
+/// The sampled instruction starts within these bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Spot {
+    pub address: u64,
+    pub width: u8,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LineSamples {
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    pub samples: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Input {
+    pub name: String,
+    pub samples: u64,
+}
+
+/// A function's own samples over the inputs.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Spread {
+    pub min: u64,
+    pub mean: f64,
+    pub max: u64,
+    /// The name of the input that had `max`.
+    pub worst: String,
+}

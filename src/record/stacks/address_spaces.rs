@@ -1,0 +1,86 @@
+//! Which file lies where in each process, as forks, execs and `dlopen` change it.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+#[derive(Clone, Copy)]
+struct Region {
+    end: u64,
+    offset: u64,
+    file: usize,
+}
+
+#[derive(Default)]
+struct Process {
+    regions: BTreeMap<u64, Region>,
+    /// Besides the first. The memory stays until the last thread has gone.
+    other_threads: usize,
+}
+
+#[derive(Default)]
+pub struct AddressSpaces(FxHashMap<u32, Process>);
+
+impl AddressSpaces {
+    pub fn exec(&mut self, pid: u32) {
+        self.0.insert(pid, Process::default());
+    }
+
+    pub fn fork(&mut self, parent: u32, pid: u32) {
+        let process = self.0.entry(parent).or_default();
+        if pid == parent {
+            process.other_threads += 1;
+        } else {
+            let regions = process.regions.clone();
+            self.0.insert(pid, Process { regions, other_threads: 0 });
+        }
+    }
+
+    pub fn exit(&mut self, pid: u32) {
+        match self.0.get_mut(&pid) {
+            Some(Process { other_threads: count @ 1.., .. }) => *count -= 1,
+            _ => _ = self.0.remove(&pid),
+        }
+    }
+
+    /// Unmapping is not reported, so a closed library stays until another takes its place.
+    pub fn map(&mut self, pid: u32, addresses: Range<u64>, offset: u64, file: usize) {
+        let regions = &mut self.0.entry(pid).or_default().regions;
+        let earlier =
+            regions.range(..addresses.end).rev().take_while(|(_, old)| old.end > addresses.start);
+        for (start, old) in earlier.map(|(&start, &old)| (start, old)).collect::<Vec<_>>() {
+            regions.remove(&start);
+            if start < addresses.start {
+                regions.insert(start, Region { end: addresses.start, ..old });
+            }
+            if old.end > addresses.end {
+                regions.insert(
+                    addresses.end,
+                    Region { offset: old.offset.wrapping_add(addresses.end - start), ..old },
+                );
+            }
+        }
+        regions.insert(addresses.start, Region { end: addresses.end, offset, file });
+    }
+
+    /// The file at `address`, and the offset in it.
+    pub fn find(&self, pid: u32, address: u64) -> Option<(usize, u64)> {
+        let (start, region) = self.0.get(&pid)?.regions.range(..=address).next_back()?;
+        (address < region.end).then(|| (region.file, region.offset.wrapping_add(address - start)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_new_mapping_replaces_only_what_it_covers_and_only_in_its_process() {
+        let mut spaces = super::AddressSpaces::default();
+        spaces.map(1, 0x1000..0x4000, 0x100, 7);
+        spaces.fork(1, 2);
+        spaces.map(1, 0x2000..0x3000, 0, 8);
+        let found = [0x1fff, 0x2000, 0x3000, 0x4000].map(|address| spaces.find(1, address));
+        assert_eq!(found, [Some((7, 0x10ff)), Some((8, 0)), Some((7, 0x2100)), None]);
+        assert_eq!(spaces.find(2, 0x2000), Some((7, 0x1100)));
+    }
+}

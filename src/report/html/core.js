@@ -1,0 +1,172 @@
+// The report's data, the state that all views share, and small helpers.
+/* exported report, state, update, watch, readUrl, byId, element, percent, seconds, callCount, matches, objectName, objectShares, paint, printable */
+"use strict";
+
+/**
+ * @typedef {{line: number, samples: number, text: string}} SourceRow
+ * @typedef {{files: {path: string, rows: SourceRow[]}[], remarks: string[]}} Listing
+ * @typedef {{min: number, mean: number, max: number, worst: string}} Spread
+ * @typedef {object} Row
+ * @property {string} name
+ * @property {string} kind
+ * @property {number} self
+ * @property {number} total
+ * @property {boolean} exact
+ * @property {number} [object]
+ * @property {number} [calls]
+ * @property {string} [doubt]
+ * @property {number} [cycle]
+ * @property {string} [place]
+ * @property {Spread} [spread]
+ * @property {Listing} [listing]
+ * @typedef {[caller: ?number, callee: number, count: ?number, samples: number, origin: string]} Call
+ * @typedef {[what: number | string, depth: number, offset: number, samples: number]} Flame
+ * @typedef {{id: number, label: string, x: number, y: number, width: number, height: number}} PictureNode
+ * @typedef {{caller: number, callee: number, kind: string, count: ?number, percent: number, path: string, reversed: boolean}} PictureEdge
+ * @typedef {{nodes: PictureNode[], edges: PictureEdge[], remark: ?string}} Picture
+ * @typedef {object} Report
+ * @property {string} source
+ * @property {string} inclusive
+ * @property {string} howKnown
+ * @property {?string} omission
+ * @property {number} secondsPerSample
+ * @property {number} decimals
+ * @property {number} totalSamples
+ * @property {number} shownSamples
+ * @property {?number} cpuSeconds
+ * @property {string[]} objects
+ * @property {{kind: string, message: string}[]} notes
+ * @property {Row[]} functions
+ * @property {Call[]} calls
+ * @property {Flame[]} flame
+ * @property {Picture} graph
+ */
+
+/** @param {string} id */
+function byId(id) {
+  return /** @type {HTMLElement} */ (document.getElementById(id));
+}
+
+/** @type {Report} */
+const report = JSON.parse(byId("data").textContent ?? "");
+
+/** `fn` is the selected function, and `zoom` the flame box that fills the width. -1 is none. */
+const defaults = { fn: -1, zoom: -1, search: "", sort: "self", order: "down", view: "flame" };
+/** @typedef {typeof defaults} State */
+const state = { ...defaults };
+/** @type {((before: Partial<State>) => void)[]} */
+const watchers = [];
+
+/**
+ * Calls `draw` now and after every change, with the state before it.
+ * @param {(before: Partial<State>) => void} draw
+ */
+function watch(draw) {
+  watchers.push(draw);
+  draw({});
+}
+
+/**
+ * Changes the state and keeps it in the URL, so that a link shows the same view.
+ * @param {Partial<State>} changes
+ */
+function update(changes) {
+  const before = { ...state };
+  Object.assign(state, changes);
+  const changed = Object.entries(state).filter(([key, value]) => value !== defaults[/** @type {keyof State} */ (key)]);
+  const query = new URLSearchParams(changed.map(([key, value]) => [key, String(value)]));
+  history.replaceState(null, "", `#${query}`);
+  watchers.forEach((draw) => draw(before));
+}
+
+/** @returns {State} */
+function readUrl() {
+  const query = new URLSearchParams(location.hash.slice(1));
+  /** @type {(key: string, list: unknown[]) => number} */
+  const indexInto = (key, list) => {
+    const index = Number(query.get(key) ?? -1);
+    return index in list ? index : -1;
+  };
+  return {
+    fn: indexInto("fn", report.functions),
+    zoom: indexInto("zoom", report.flame),
+    search: query.get("search") ?? defaults.search,
+    sort: query.get("sort") ?? defaults.sort,
+    order: query.get("order") ?? defaults.order,
+    view: query.get("view") === "graph" ? "graph" : "flame",
+  };
+}
+
+/**
+ * Strings become text nodes, never markup.
+ * @template {keyof HTMLElementTagNameMap} Tag
+ * @param {Tag} tag
+ * @param {string} className
+ * @param {...(Node | string)} children
+ */
+function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  if (className) made.className = className;
+  made.append(...children);
+  return made;
+}
+
+/**
+ * Source text with the characters that could hide or reorder it made visible.
+ * @param {string} text
+ */
+function printable(text) {
+  return text.replace(/[\p{Cc}\u2028-\u202e\u2066-\u2069]/gu, "\ufffd");
+}
+
+/** @param {number} samples */
+function percent(samples) {
+  return `${((100 * samples) / (report.totalSamples || 1)).toFixed(1)}%`;
+}
+
+/** @param {number} samples */
+function seconds(samples) {
+  return `${(samples * report.secondsPerSample).toFixed(report.decimals)} s`;
+}
+
+/**
+ * A count that was not taken is blank, and a doubtful one is marked.
+ * @param {Row} row
+ */
+function callCount(row) {
+  if (row.calls === undefined) return "";
+  const count = row.calls.toLocaleString("en");
+  if (row.doubt === "lower-bound") return `≥ ${count}`;
+  return row.exact ? count : `${count} ?`;
+}
+
+/** @param {number | undefined} object */
+function objectName(object) {
+  return object === undefined ? "" : report.objects[object].replace(/.*\//, "");
+}
+
+/** @param {Row} row */
+function matches(row) {
+  return row.name.toLowerCase().includes(state.search.toLowerCase());
+}
+
+/** The objects that have rows, each with its samples, hottest first. */
+const objectShares = (() => {
+  /** @type {Map<number | undefined, number>} */
+  const shares = new Map();
+  report.functions.forEach((row) => shares.set(row.object, (shares.get(row.object) ?? 0) + row.self));
+  return [...shares].sort((a, b) => b[1] - a[1]);
+})();
+
+/**
+ * Gives `target` the colour of an object. Code of no object, and of the coldest, is grey.
+ * @param {HTMLElement} target
+ * @param {number | undefined} object
+ */
+function paint(target, object) {
+  const rank = object === undefined ? -1 : objectShares.findIndex(([known]) => known === object);
+  const hue = [26, 172, 268, 48, 338, 110, 196][rank];
+  target.style.setProperty("--hue", String(hue ?? 220));
+  if (hue === undefined) target.style.setProperty("--chroma", "10%");
+  return target;
+}

@@ -1,0 +1,107 @@
+// The selected function: its figures, callers, callees and source.
+/* global report, state, update, watch, byId, element, percent, seconds, callCount, objectName, printable, meter */
+/* exported figure, startDetail */
+
+/**
+ * @param {string} title
+ * @param {string} value
+ * @param {string} [aside]
+ */
+function figure(title, value, aside = "") {
+  return element("div", "", element("dt", "", title), element("dd", "", value, element("small", "", aside)));
+}
+
+/**
+ * @param {Call} call
+ * @param {?number} other the function at the call's other end
+ */
+function callRow([, , count, samples, origin], other) {
+  /** @type {Record<string, string>} */
+  const origins = { tail: "tail call", inferred: "inferred", possible: "possible caller" };
+  const calls = count === null ? "" : `${count.toLocaleString("en")} ${count === 1 ? "call" : "calls"}`;
+  const name = element("td", "name muted", "outside the library");
+  if (other !== null) {
+    const link = element("button", "link", report.functions[other].name);
+    link.title = report.functions[other].name;
+    link.onclick = () => {
+      update({ fn: other });
+      byId("detail").querySelector("h2")?.focus({ preventScroll: true });
+    };
+    name.replaceChildren(link);
+  }
+  const time = origin === "possible" ? element("td", "muted", "?") : meter(samples);
+  const how = element("td", "muted", [calls, origins[origin]].filter(Boolean).join(", "));
+  time.style.width = "76px";
+  how.style.width = calls || origins[origin] ? "28%" : "0";
+  return element("tr", "", time, name, how);
+}
+
+/**
+ * @param {string} title
+ * @param {Call[]} calls
+ * @param {0 | 1} end which end of a call names the other function
+ */
+function callList(title, calls, end) {
+  if (calls.length === 0) return "";
+  const shownAtFirst = 5;
+  calls.sort((a, b) => b[3] - a[3] || (b[2] ?? 0) - (a[2] ?? 0));
+  /** @param {Call[]} some */
+  const table = (some) => element("table", "", ...some.map((call) => callRow(call, call[end])));
+  const list = element("div", "", element("h3", "", title), table(calls.slice(0, shownAtFirst)));
+  if (calls.length > shownAtFirst) {
+    const more = element("details", "", element("summary", "", `${calls.length - shownAtFirst} more`));
+    more.addEventListener("toggle", () => more.append(table(calls.slice(shownAtFirst))), { once: true });
+    list.append(more);
+  }
+  return list;
+}
+
+/**
+ * @param {Listing["files"][number]} file
+ * @param {number} own the function's samples
+ */
+function sourceFile(file, own) {
+  const rows = file.rows.flatMap(({ line, samples, text }, at) => {
+    const cells = [samples ? percent(samples) : "", samples ? String(samples) : "", String(line)];
+    const row = element("tr", samples ? "sampled" : "", ...cells.map((cell, column) => element("td", column ? "muted" : "", cell)));
+    row.append(element("td", "code", printable(text)));
+    row.style.setProperty("--share", `${6 + (34 * samples) / (own || 1)}%`);
+    const follows = at === 0 || file.rows[at - 1].line + 1 === line;
+    return follows ? [row] : [element("tr", "muted", ...["", "", "⋯"].map((cell) => element("td", "", cell))), row];
+  });
+  const path = element("p", "muted", printable(file.path));
+  return element("div", "", element("h3", "", "Source"), path, element("div", "source", element("table", "", ...rows)));
+}
+
+/** @param {number} id */
+function drawDetail(id) {
+  const row = report.functions[id];
+  const figures = element("dl", "", figure("Self", percent(row.self), seconds(row.self)));
+  figures.append(figure(`Total, ${report.inclusive}`, percent(row.total), seconds(row.total)));
+  if (row.calls !== undefined) figures.append(figure("Calls", callCount(row), row.exact ? "" : "see the notes"));
+  if (row.spread) {
+    const { min, mean, max, worst } = row.spread;
+    figures.append(figure("Per process", `${seconds(min)} to ${seconds(max)}`, `mean ${seconds(mean)}, most in ${printable(worst)}`));
+  }
+  const where = [objectName(row.object), row.place, row.cycle && `in cycle ${row.cycle}`].filter(Boolean).join(" · ");
+  const body = element(
+    "div", "detail-body",
+    figures,
+    element("p", "muted", where),
+    callList("Called by", report.calls.filter((call) => call[1] === id), 0),
+    callList("Calls", report.calls.filter((call) => call[0] === id && call[4] !== "possible"), 1),
+    ...(row.listing?.remarks ?? []).map((remark) => element("p", "muted", printable(remark))),
+    ...(row.listing?.files ?? []).map((file) => sourceFile(file, row.self)),
+  );
+  const name = element("h2", "", row.name);
+  name.tabIndex = -1;
+  byId("detail").replaceChildren(element("div", "card-head", name), body);
+}
+
+function startDetail() {
+  byId("detail").hidden = report.functions.length === 0;
+  watch((before) => {
+    // Until the reader picks one, the hottest function is the best guess.
+    if (before.fn !== state.fn && report.functions.length > 0) drawDetail(Math.max(0, state.fn));
+  });
+}

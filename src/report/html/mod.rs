@@ -1,0 +1,117 @@
+//! The interactive report: one file that works offline. The page's scripts build every view from
+//! the data embedded here, and put names into the document only as text.
+
+mod picture;
+
+use std::io::{self, Write};
+
+use serde_json::{Value, json};
+
+use super::hot_graph::HotGraph;
+use super::stacks::Frame;
+use super::{Style, decimals, flame_tree, how_totals_are_known, json, markup, omission, title};
+use crate::model::{Function, Profile};
+use crate::words::printable;
+
+const PAGE: &str = include_str!("page.html");
+const STYLE: &str = include_str!("style.css");
+const SCRIPTS: [&str; 6] = [
+    include_str!("core.js"),
+    include_str!("table.js"),
+    include_str!("detail.js"),
+    include_str!("flame.js"),
+    include_str!("graph.js"),
+    include_str!("main.js"),
+];
+/// More than this many boxes cannot be read on a screen.
+const MOST_NODES: usize = 36;
+/// The layout takes seconds beyond this many.
+const MOST_NODES_ON_REQUEST: usize = 100;
+const MOST_FLAME_BOXES: usize = 200_000;
+
+pub fn write(profile: &Profile, style: Style, out: &mut dyn Write) -> io::Result<()> {
+    // The template is split first, so that no inserted text is searched for placeholders.
+    for (position, piece) in PAGE.split("@@").enumerate() {
+        match piece {
+            _ if position % 2 == 0 => out.write_all(piece.as_bytes())?,
+            "title" => out.write_all(markup(&title(profile)).as_bytes())?,
+            "style" => out.write_all(STYLE.as_bytes())?,
+            "data" => out.write_all(&json::for_script(&data(profile, style))?)?,
+            _ => out.write_all(SCRIPTS.join("\n").as_bytes())?,
+        }
+    }
+    Ok(())
+}
+
+/// The `Report` that `core.js` describes.
+fn data(profile: &Profile, style: Style) -> Value {
+    let notes = profile
+        .notes
+        .iter()
+        .map(|note| json!({"kind": printable(&note.kind), "message": printable(&note.message)}));
+    let calls = profile.calls.iter().map(|call| {
+        let origin = if call.is_only_possible() { json!("possible") } else { json!(call.origin) };
+        json!([call.caller, call.callee, call.count, call.samples, origin])
+    });
+    let most_nodes = style.graph_nodes.map_or(MOST_NODES, |nodes| nodes.min(MOST_NODES_ON_REQUEST));
+    json!({
+        "source": profile.source.description(),
+        "inclusive": profile.inclusive,
+        "howKnown": how_totals_are_known(profile),
+        "omission": omission(profile),
+        "secondsPerSample": profile.seconds_per_sample,
+        "decimals": decimals(profile),
+        "totalSamples": profile.total_samples,
+        "shownSamples": profile.total_samples - profile.omitted_samples,
+        "cpuSeconds": profile.cpu_seconds,
+        "objects": profile.objects.iter().map(|object| printable(&object.path)).collect::<Vec<_>>(),
+        "notes": notes.collect::<Vec<_>>(),
+        "functions": profile.functions.iter().map(function).collect::<Vec<_>>(),
+        "calls": calls.collect::<Vec<_>>(),
+        "flame": flame(profile),
+        "graph": picture::of(profile, &HotGraph::new(profile, most_nodes)),
+    })
+}
+
+fn function(function: &Function) -> Value {
+    let place = function.file.as_deref().map(|file| match function.line {
+        Some(line) => format!("{}:{line}", printable(file)),
+        None => printable(file).into_owned(),
+    });
+    let mut row = json!({
+        "name": function.label(),
+        "kind": function.kind,
+        "object": function.object,
+        "self": function.self_samples,
+        "total": function.total_samples,
+        "calls": function.calls,
+        "exact": function.calls_exact,
+        "doubt": function.doubt,
+        "cycle": function.cycle,
+        "place": place,
+        "spread": function.per_process,
+        "listing": function.listing,
+    });
+    if let Value::Object(fields) = &mut row {
+        fields.retain(|_, value| !value.is_null());
+    }
+    row
+}
+
+/// Each box as its function or label, its depth, its offset and its samples.
+fn flame(profile: &Profile) -> Vec<Value> {
+    let mut boxes = flame_tree::boxes(profile);
+    let mut least = 1;
+    while boxes.len() > MOST_FLAME_BOXES {
+        least *= 2;
+        boxes.retain(|flame| flame.samples >= least);
+    }
+    let describe = |flame: flame_tree::FlameBox| {
+        let what = match flame.frame {
+            Frame::Function(id) => json!(id),
+            other => json!(other.label(profile)),
+        };
+        json!([what, flame.depth, flame.offset, flame.samples])
+    };
+    boxes.into_iter().map(describe).collect()
+}

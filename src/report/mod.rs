@@ -1,0 +1,187 @@
+//! One writer for each format: a [`Profile`] to any [`Write`].
+//!
+//! Names and paths come from files, so each writer escapes them for its own format.
+
+mod annotate;
+mod callgrind;
+mod csv;
+mod diff;
+mod dot;
+mod flame_tree;
+mod flamegraph;
+mod folded;
+mod hot_graph;
+mod html;
+mod json;
+mod page;
+mod pprof;
+mod sprof;
+mod stacks;
+mod text;
+
+use std::io::{self, Write};
+use std::path::Path;
+
+pub use annotate::write as write_listings;
+pub use diff::write as write_diff;
+pub use json::write as write_json;
+pub use text::write_top_rows;
+
+use crate::model::{Inclusive, Profile};
+use crate::words::{base_name, count, printable, shell_word};
+
+/// A kind of report.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[non_exhaustive]
+pub enum Format {
+    /// Flat profile and call graph in gprof's layout
+    #[default]
+    Text,
+    /// sprof's own layout, for scripts
+    Sprof,
+    /// Everything, in a form that soprof also reads
+    Json,
+    /// One row for each function
+    Csv,
+    /// The call graph, for Graphviz
+    Dot,
+    /// One line for each stack
+    Folded,
+    /// A flame graph in SVG
+    Flamegraph,
+    /// profile.proto, for pprof
+    Pprof,
+    /// For KCachegrind
+    Callgrind,
+    /// An interactive page in one file
+    Html,
+}
+
+impl Format {
+    /// The format that a file's name suggests.
+    pub(crate) fn of_path(path: &Path) -> Option<Self> {
+        let name = path.file_name()?.to_string_lossy().to_lowercase();
+        Some(match name.strip_suffix(".pb.gz").map_or(name.rsplit_once('.')?.1, |_| "pb") {
+            "txt" | "text" => Self::Text,
+            "sprof" => Self::Sprof,
+            "json" => Self::Json,
+            "csv" => Self::Csv,
+            "dot" | "gv" => Self::Dot,
+            "folded" | "collapsed" => Self::Folded,
+            "svg" => Self::Flamegraph,
+            "pb" | "pprof" => Self::Pprof,
+            "html" | "htm" => Self::Html,
+            _ if name.ends_with(".pprof.gz") => Self::Pprof,
+            _ if name.ends_with(".callgrind") || name.starts_with("callgrind.out") => {
+                Self::Callgrind
+            }
+            _ => return None,
+        })
+    }
+
+    pub(crate) fn shows_locations(self) -> bool {
+        matches!(self, Self::Json | Self::Csv) || self.shows_lines()
+    }
+
+    pub(crate) fn shows_lines(self) -> bool {
+        matches!(self, Self::Pprof | Self::Callgrind | Self::Html)
+    }
+}
+
+/// Choices that only some formats have.
+#[derive(Clone, Copy, Debug)]
+pub struct Style {
+    pub flat: bool,
+    pub graph: bool,
+    pub pairs: bool,
+    pub lines: bool,
+    pub colour: bool,
+    /// The most functions in a picture of the call graph, instead of the format's own limit.
+    pub graph_nodes: Option<usize>,
+}
+
+impl Default for Style {
+    fn default() -> Self {
+        Self {
+            flat: true,
+            graph: true,
+            pairs: false,
+            lines: false,
+            colour: false,
+            graph_nodes: None,
+        }
+    }
+}
+
+pub fn write(
+    profile: &Profile,
+    format: Format,
+    style: Style,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    match format {
+        Format::Text => text::write(profile, style, out),
+        Format::Sprof => sprof::write(profile, style, out),
+        Format::Json => write_json(profile, out),
+        Format::Csv => csv::write(profile, style, out),
+        Format::Dot => dot::write(profile, style, out),
+        Format::Folded => folded::write(profile, out),
+        Format::Flamegraph => flamegraph::write(profile, out),
+        Format::Pprof => pprof::write(profile, out),
+        Format::Callgrind => callgrind::write(profile, out),
+        Format::Html => html::write(profile, style, out),
+    }
+}
+
+/// The sentence that says how much the narrowing options left out, if anything.
+pub fn omission(profile: &Profile) -> Option<String> {
+    (profile.omitted_samples > 0 || profile.omitted_functions > 0).then(|| {
+        format!(
+            "Narrowed: {} and {} of {} samples ({:.1}%) are left out.",
+            count(profile.omitted_functions, "function"),
+            profile.omitted_samples,
+            profile.total_samples,
+            profile.percent(profile.omitted_samples as f64)
+        )
+    })
+}
+
+/// The sentence that says how far stacks and total times can be trusted.
+pub fn how_totals_are_known(profile: &Profile) -> &'static str {
+    match profile.inclusive {
+        Inclusive::Estimated => {
+            "Stacks and total times are estimated from call counts, as if all calls to a function cost the same."
+        }
+        Inclusive::Measured => "Total times are measured from sampled stacks.",
+    }
+}
+
+/// What was profiled: the command, or else the first object.
+fn title(profile: &Profile) -> String {
+    match (&profile.command, profile.objects.first()) {
+        (Some(words), _) if !words.is_empty() => {
+            words.iter().map(shell_word).collect::<Vec<_>>().join(" ")
+        }
+        (_, Some(object)) => base_name(&object.path).to_owned(),
+        _ => "profile".to_owned(),
+    }
+}
+
+/// Enough decimals for a number of seconds to show one sample.
+fn decimals(profile: &Profile) -> usize {
+    (-profile.seconds_per_sample.log10() - 0.001).ceil().clamp(2.0, 6.0) as usize
+}
+
+/// `text` cut to `width` characters, with an ellipsis if anything is lost.
+fn shorten(text: &str, width: usize) -> String {
+    match text.chars().nth(width) {
+        Some(_) => text.chars().take(width.saturating_sub(1)).chain(['…']).collect(),
+        None => text.to_owned(),
+    }
+}
+
+/// Untrusted text for an XML or HTML element or attribute.
+fn markup(text: &str) -> String {
+    let text = printable(text).replace('&', "&amp;").replace('<', "&lt;");
+    text.replace('>', "&gt;").replace('"', "&quot;").replace('\'', "&#39;")
+}

@@ -1,0 +1,219 @@
+//! pprof's `profile.proto`, gzipped. Only the fields that we fill are declared.
+
+use std::io::{self, Write};
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use prost::Message;
+use rustc_hash::FxHashMap;
+
+use super::stacks::{self, Frame};
+use super::{how_totals_are_known, omission};
+use crate::model;
+use crate::words::printable;
+
+#[derive(Message)]
+struct Profile {
+    #[prost(message, repeated, tag = "1")]
+    sample_type: Vec<ValueType>,
+    #[prost(message, repeated, tag = "2")]
+    sample: Vec<Sample>,
+    #[prost(message, repeated, tag = "3")]
+    mapping: Vec<Mapping>,
+    #[prost(message, repeated, tag = "4")]
+    location: Vec<Location>,
+    #[prost(message, repeated, tag = "5")]
+    function: Vec<Function>,
+    #[prost(string, repeated, tag = "6")]
+    string_table: Vec<String>,
+    #[prost(message, optional, tag = "11")]
+    period_type: Option<ValueType>,
+    #[prost(int64, tag = "12")]
+    period: i64,
+    #[prost(int64, repeated, tag = "13")]
+    comment: Vec<i64>,
+}
+
+#[derive(Clone, Message)]
+struct ValueType {
+    #[prost(int64, tag = "1")]
+    kind: i64,
+    #[prost(int64, tag = "2")]
+    unit: i64,
+}
+
+#[derive(Message)]
+struct Sample {
+    #[prost(uint64, repeated, tag = "1")]
+    location_id: Vec<u64>,
+    #[prost(int64, repeated, tag = "2")]
+    value: Vec<i64>,
+}
+
+#[derive(Message)]
+struct Mapping {
+    #[prost(uint64, tag = "1")]
+    id: u64,
+    #[prost(int64, tag = "5")]
+    filename: i64,
+    #[prost(int64, tag = "6")]
+    build_id: i64,
+    #[prost(bool, tag = "7")]
+    has_functions: bool,
+}
+
+#[derive(Message)]
+struct Location {
+    #[prost(uint64, tag = "1")]
+    id: u64,
+    #[prost(uint64, tag = "2")]
+    mapping_id: u64,
+    #[prost(message, repeated, tag = "4")]
+    line: Vec<Line>,
+}
+
+#[derive(Message)]
+struct Line {
+    #[prost(uint64, tag = "1")]
+    function_id: u64,
+    #[prost(int64, tag = "2")]
+    line: i64,
+}
+
+#[derive(Message)]
+struct Function {
+    #[prost(uint64, tag = "1")]
+    id: u64,
+    #[prost(int64, tag = "2")]
+    name: i64,
+    #[prost(int64, tag = "3")]
+    system_name: i64,
+    #[prost(int64, tag = "4")]
+    filename: i64,
+    #[prost(int64, tag = "5")]
+    start_line: i64,
+}
+
+struct Builder<'p> {
+    source: &'p model::Profile,
+    proto: Profile,
+    strings: FxHashMap<String, i64>,
+    /// A line has no file of its own, so code inlined from another file is another function.
+    functions: FxHashMap<(Frame, Option<&'p str>), u64>,
+    locations: FxHashMap<(Frame, Option<&'p str>, Option<u32>), u64>,
+}
+
+pub fn write(profile: &model::Profile, out: &mut dyn Write) -> io::Result<()> {
+    let (proto, strings, functions, locations) = Default::default();
+    let mut builder = Builder { source: profile, proto, strings, functions, locations };
+    builder.add_header();
+    builder.add_samples();
+    let mut out = GzEncoder::new(out, Compression::default());
+    out.write_all(&builder.proto.encode_to_vec())?;
+    out.try_finish()
+}
+
+impl<'p> Builder<'p> {
+    fn string(&mut self, text: &str) -> i64 {
+        *self.strings.entry(printable(text).into_owned()).or_insert_with_key(|text| {
+            self.proto.string_table.push(text.clone());
+            self.proto.string_table.len() as i64 - 1
+        })
+    }
+
+    fn add_header(&mut self) {
+        let source = self.source;
+        self.string("");
+        let types = [("samples", "count"), ("cpu", "nanoseconds")];
+        let types = types
+            .map(|(kind, unit)| ValueType { kind: self.string(kind), unit: self.string(unit) });
+        self.proto.period_type = Some(types[1].clone());
+        self.proto.sample_type = types.into();
+        self.proto.period = (source.seconds_per_sample * 1e9).round() as i64;
+        let notes = source.notes.iter().map(|note| format!("{}: {}", note.kind, note.message));
+        let remarks =
+            [how_totals_are_known(source).into()].into_iter().chain(omission(source)).chain(notes);
+        self.proto.comment = remarks.map(|remark| self.string(&remark)).collect();
+        for (id, object) in (1..).zip(&source.objects) {
+            let filename = self.string(&object.path);
+            let build_id = self.string(object.build_id.as_deref().unwrap_or_default());
+            // Without `has_functions`, pprof would open the file and name the code its own way.
+            self.proto.mapping.push(Mapping { id, filename, build_id, has_functions: true });
+        }
+    }
+
+    fn add_samples(&mut self) {
+        let source = self.source;
+        let calls = source.calls.iter();
+        let call_lines: FxHashMap<_, _> =
+            calls.map(|call| ((call.caller, Some(call.callee)), call.line)).collect();
+        for stack in stacks::of(source) {
+            let mut location_id = Vec::new();
+            let mut callee: Option<Frame> = None;
+            for &frame in stack.frames.iter().rev() {
+                let function = frame.function().map(|id| &source.functions[id]);
+                let own_file = function.and_then(|function| function.file.as_deref());
+                let (file, line) = match callee.replace(frame) {
+                    Some(callee) => (
+                        own_file,
+                        call_lines.get(&(frame.function(), callee.function())).copied().flatten(),
+                    ),
+                    None => (function.zip(stack.line))
+                        .and_then(|(function, line)| function.lines.as_ref()?.get(line as usize))
+                        .map_or((own_file, None), |line| {
+                            (line.file.as_deref().or(own_file), line.line)
+                        }),
+                };
+                location_id.push(self.location(frame, file, line));
+            }
+            let samples = stack.samples as i64;
+            self.proto.sample.push(Sample {
+                location_id,
+                value: vec![samples, samples.saturating_mul(self.proto.period)],
+            });
+        }
+    }
+
+    fn location(&mut self, frame: Frame, file: Option<&'p str>, line: Option<u32>) -> u64 {
+        if let Some(&id) = self.locations.get(&(frame, file, line)) {
+            return id;
+        }
+        let id = self.proto.location.len() as u64 + 1;
+        let object = frame.function().and_then(|id| self.source.functions[id].object);
+        let lines =
+            vec![Line { function_id: self.function(frame, file), line: line.unwrap_or(0).into() }];
+        self.proto.location.push(Location {
+            id,
+            mapping_id: object.map_or(0, |index| index as u64 + 1),
+            line: lines,
+        });
+        self.locations.insert((frame, file, line), id);
+        id
+    }
+
+    fn function(&mut self, frame: Frame, file: Option<&'p str>) -> u64 {
+        if let Some(&id) = self.functions.get(&(frame, file)) {
+            return id;
+        }
+        let source = self.source;
+        let row = frame.function().map(|id| &source.functions[id]);
+        let name = frame.label(source);
+        // pprof rewrites a name that equals its symbol, and would cut whatever is in brackets.
+        let symbol =
+            row.and_then(|row| row.symbol.as_deref()).filter(|&symbol| printable(symbol) != name);
+        let function = Function {
+            id: self.proto.function.len() as u64 + 1,
+            name: self.string(&name),
+            system_name: self.string(symbol.unwrap_or_default()),
+            filename: self.string(file.unwrap_or_default()),
+            start_line: row
+                .filter(|row| row.file.as_deref() == file)
+                .and_then(|row| row.line)
+                .unwrap_or(0)
+                .into(),
+        };
+        self.functions.insert((frame, file), function.id);
+        self.proto.function.push(function);
+        self.proto.function.len() as u64
+    }
+}

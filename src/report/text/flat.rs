@@ -1,0 +1,107 @@
+//! The flat profile: each function's own time and calls.
+
+use std::io::{self, Write};
+
+use super::{mark, name_with_object};
+use crate::model::{Doubt, Function, Profile};
+use crate::report::decimals;
+use crate::report::page::{Page, heat};
+
+pub fn write(profile: &Profile, page: &mut Page) -> io::Result<()> {
+    page.heading("Flat profile:")?;
+    // Through f32, so that 1/300 is not given to 19 places.
+    page.line(&format!("Each sample counts as {} seconds.", profile.seconds_per_sample as f32))?;
+    table(profile, page, usize::MAX)?;
+    let legend = [
+        (
+            Doubt::SharedCounter,
+            " *  shares a counter with a neighbour, so the count may be too high or too low",
+        ),
+        (
+            Doubt::LowerBound,
+            " +  at least this many: some calls bypass the PLT and were not counted",
+        ),
+    ];
+    for (doubt, meaning) in legend {
+        if profile.functions.iter().any(|function| function.doubt == Some(doubt)) {
+            page.line(meaning)?;
+        }
+    }
+    Ok(())
+}
+
+/// The head of the flat profile, as `soprof record` shows it.
+pub fn write_top_rows(
+    profile: &Profile,
+    rows: usize,
+    colour: bool,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let mut page = Page::new(out, colour);
+    table(profile, &mut page, rows)?;
+    page.flush()
+}
+
+fn table(profile: &Profile, page: &mut Page, most_rows: usize) -> io::Result<()> {
+    let rows = || {
+        profile.functions.iter().filter(|f| f.self_samples > 0 || f.calls.is_some()).take(most_rows)
+    };
+    let (unit, per_second) = per_call_unit(profile, rows());
+    let calls_width = rows()
+        .filter_map(|f| f.calls?.checked_ilog10())
+        .max()
+        .map_or(0, |log| log as usize + 1)
+        .max(8);
+    page.text("  %   cumulative   self     ")
+        .spaces(calls_width - 8)
+        .line("         self     total")?;
+    page.text(" time   seconds   seconds ").spaces(calls_width - 8);
+    page.line(&format!("   calls  {unit}/call  {unit}/call  name"))?;
+
+    let (mut cumulative, decimals) = (0.0, decimals(profile));
+    for function in rows() {
+        let own = function.self_samples as f64;
+        cumulative += own;
+        page.style(heat(profile.percent(own))).fixed(profile.percent(own), 6, 2).text(" ");
+        page.fixed(profile.seconds(cumulative), 9, decimals).text(" ");
+        page.fixed(profile.seconds(own), 8, decimals).text(" ");
+        match function.calls {
+            Some(calls) => page.number(calls, calls_width),
+            None => page.spaces(calls_width),
+        };
+        page.text(mark(function));
+        match divisor(function) {
+            Some(calls) => {
+                let each = |samples: f64| profile.seconds(samples) * per_second / calls as f64;
+                page.fixed(each(own), 8, 2).text(" ").fixed(each(function.total_samples), 8, 2)
+            }
+            None => page.spaces(17),
+        };
+        name_with_object(page.text("  "), profile, function);
+        page.end()?;
+    }
+    Ok(())
+}
+
+/// Dividing by a count that is known to be too low would give a wrong time.
+fn divisor(function: &Function) -> Option<u64> {
+    function.calls.filter(|&calls| calls > 0 && function.doubt != Some(Doubt::LowerBound))
+}
+
+/// gprof's unit, which puts the largest time per call between 1 and 1000. If that rounds the
+/// hottest function's to nothing and the column has room, the next smaller one.
+fn per_call_unit<'p>(
+    profile: &Profile,
+    rows: impl Iterator<Item = &'p Function>,
+) -> (&'static str, f64) {
+    const UNITS: [(&str, f64); 5] =
+        [("Ks", 1e-3), (" s", 1.0), ("ms", 1e3), ("us", 1e6), ("ns", 1e9)];
+    let mut times =
+        rows.filter_map(|f| Some(profile.seconds(f.total_samples) / divisor(f)? as f64));
+    let hottest = times.next().unwrap_or(0.0);
+    let largest = times.fold(hottest, f64::max);
+    let suits = |&(_, scale): &(&str, f64)| {
+        largest * scale >= if hottest > 0.0 && hottest * scale < 0.005 { 99.0 } else { 1.0 }
+    };
+    if largest == 0.0 { UNITS[2] } else { UNITS.into_iter().find(suits).unwrap_or(UNITS[4]) }
+}

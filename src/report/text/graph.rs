@@ -1,0 +1,331 @@
+//! The call graph: one entry for each function, with its callers above and its callees below.
+//!
+//! gprof2dot drops a line that has no count, and builds its graph from the callee lines alone.
+//! So an uncounted call shows its share where the count would be, and a caller that is only
+//! possible is listed above its callee but not the other way round.
+
+use std::borrow::Cow;
+use std::cmp::Reverse;
+use std::io;
+
+use super::{OUTSIDE, tag};
+use crate::model::{Call, CallIndex, Function, FunctionId, Inclusive, Origin, Profile};
+use crate::report::decimals;
+use crate::report::page::{BOLD, Page};
+
+const RULE: &str = "-----------------------------------------------";
+const SHARE_PARTS: u64 = 1000;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Entry {
+    Outside,
+    Cycle(usize),
+    Function(FunctionId),
+}
+
+/// A cycle, which its callers share as if it were one function.
+#[derive(Clone, Default)]
+struct Whole {
+    members: Vec<FunctionId>,
+    own: f64,
+    children: f64,
+    entering_weight: f64,
+    entering_calls: Option<u64>,
+    inner_calls: Option<u64>,
+}
+
+struct Graph<'p> {
+    profile: &'p Profile,
+    decimals: usize,
+    cycles: Vec<Whole>,
+    names: Vec<Cow<'p, str>>,
+    indices: Vec<u32>,
+    outside_index: u32,
+}
+
+pub fn write(profile: &Profile, page: &mut Page) -> io::Result<()> {
+    let mut graph = Graph::new(profile);
+    let entries = graph.number_entries();
+    let total = profile.total_samples as f64;
+    page.text("\t\t\t").heading("Call graph")?;
+    if total > 0.0 {
+        page.text("granularity: each sample is ").fixed(100.0 / total, 0, 2).text("% of ");
+        page.fixed(profile.seconds(total), 0, graph.decimals).line(match profile.inclusive {
+            Inclusive::Estimated => " seconds; children's time is estimated from call counts",
+            Inclusive::Measured => " seconds; children's time is measured from stacks",
+        })?;
+        page.end()?;
+    }
+    page.line("index % time    self  children    called     name")?;
+    let (incoming, outgoing) = (CallIndex::by_callee(profile), CallIndex::by_caller(profile));
+    let mut calls = Vec::new();
+    for (index, entry) in (1..).zip(entries) {
+        match entry {
+            Entry::Cycle(cycle) => graph.cycle_entry(page, index, cycle)?,
+            Entry::Outside => {
+                calls.extend(profile.calls.iter().filter(|call| call.caller.is_none()));
+                graph.callers(page, &mut Vec::new())?;
+                graph.primary(
+                    page,
+                    index,
+                    0.0,
+                    calls.iter().map(|call| call.samples).sum(),
+                    (None, None),
+                );
+                graph.name(page, None, "")?;
+                graph.callees(page, &mut calls)?;
+            }
+            Entry::Function(id) => {
+                let function = &profile.functions[id];
+                calls.extend(incoming.of(id).map(|call| &profile.calls[call]));
+                graph.callers(page, &mut calls)?;
+                graph.primary(
+                    page,
+                    index,
+                    function.self_samples as f64,
+                    function.children_samples(),
+                    counts(function),
+                );
+                graph.name(page, Some(id), "")?;
+                calls.extend(
+                    outgoing
+                        .of(id)
+                        .map(|call| &profile.calls[call])
+                        .filter(|c| !c.is_only_possible()),
+                );
+                graph.callees(page, &mut calls)?;
+            }
+        }
+        page.line(RULE)?;
+    }
+    // A form feed ends the graph for gprof2dot.
+    page.line("\x0c")?;
+    legend(profile, page)
+}
+
+fn counts(function: &Function) -> (Option<u64>, Option<u64>) {
+    (function.calls, Some(function.recursive_calls).filter(|&calls| calls > 0))
+}
+
+fn legend(profile: &Profile, page: &mut Page) -> io::Result<()> {
+    let meanings = [
+        (
+            " <inferred>",
+            "  not counted, but deduced; the fraction is this caller's share of the time",
+        ),
+        (
+            " <possible>",
+            "  ran and contains such a call, but is charged no time: nothing shows its share",
+        ),
+        (" <tail>", "      counted for the caller's caller, and moved here by following the jump"),
+        (
+            " <sampled>",
+            "   seen in samples, not counted; the fraction is this caller's share of the time",
+        ),
+    ];
+    for (used, meaning) in meanings {
+        if profile.calls.iter().any(|call| tag(call) == used) {
+            page.text(used).line(meaning)?;
+        }
+    }
+    Ok(())
+}
+
+impl<'p> Graph<'p> {
+    fn new(profile: &'p Profile) -> Self {
+        let cycle_of = |id: FunctionId| profile.functions[id].cycle.map(|cycle| cycle as usize - 1);
+        let mut cycles = vec![
+            Whole::default();
+            profile.ids().filter_map(cycle_of).max().map_or(0, |last| last + 1)
+        ];
+        for (id, cycle) in profile.ids().filter_map(|id| Some((id, cycle_of(id)?))) {
+            cycles[cycle].members.push(id);
+            cycles[cycle].own += profile.functions[id].self_samples as f64;
+        }
+        let add = |sum: &mut Option<u64>, call: &Call| {
+            *sum = call.count.map(|count| count.saturating_add(sum.unwrap_or(0))).or(*sum);
+        };
+        for call in profile.calls.iter().filter(|call| !call.is_recursive()) {
+            match (call.caller.and_then(cycle_of), cycle_of(call.callee)) {
+                (Some(from), Some(to)) if from == to => add(&mut cycles[to].inner_calls, call),
+                (from, to) => {
+                    from.inspect(|&from| cycles[from].children += call.samples);
+                    if let Some(to) = to {
+                        cycles[to].entering_weight += call.weight;
+                        add(&mut cycles[to].entering_calls, call);
+                    }
+                }
+            }
+        }
+        let names = profile.functions.iter().map(Function::label).collect();
+        let indices = vec![0; profile.functions.len()];
+        Self { profile, decimals: decimals(profile), cycles, names, indices, outside_index: 0 }
+    }
+
+    /// The entries by total time. As in gprof, ties go to cycles, then to names without a leading
+    /// underscore, then to more calls. After that the order of the flat profile holds.
+    fn number_entries(&mut self) -> Vec<Entry> {
+        let profile = self.profile;
+        // Sums that differ only by rounding are ties.
+        let time = |samples: f64| Reverse((samples * 1024.0).round() as u64);
+        let from_outside = profile.calls.iter().filter(|call| call.caller.is_none());
+        let outside = from_outside.map(|call| call.samples).reduce(|a, b| a + b);
+        let outside = outside.map(|samples| (time(samples), 0, Reverse(0), Entry::Outside));
+        let cycles = self.cycles.iter().enumerate();
+        let cycles = cycles
+            .map(|(at, cycle)| (time(cycle.own + cycle.children), 1, Reverse(0), Entry::Cycle(at)));
+        let functions = profile.functions.iter().map(|function| {
+            let class = 2 + u8::from(function.name.starts_with('_'));
+            (
+                time(function.total_samples),
+                class,
+                Reverse(function.calls.unwrap_or(0)),
+                Entry::Function(function.id),
+            )
+        });
+        let mut entries: Vec<_> = outside.into_iter().chain(cycles).chain(functions).collect();
+        entries.sort();
+        for (index, &(.., entry)) in (1..).zip(&entries) {
+            match entry {
+                Entry::Outside => self.outside_index = index,
+                Entry::Function(id) => self.indices[id] = index,
+                Entry::Cycle(_) => {}
+            }
+        }
+        entries.into_iter().map(|(.., entry)| entry).collect()
+    }
+
+    fn stays_within(&self, call: &Call) -> bool {
+        let cycle = |id: FunctionId| self.profile.functions[id].cycle;
+        call.is_recursive()
+            || cycle(call.callee).is_some_and(|ours| call.caller.and_then(cycle) == Some(ours))
+    }
+
+    /// The most costly callers and callees are nearest to the function's own line.
+    fn sort(&self, calls: &mut [&Call]) {
+        calls.sort_by(|a, b| {
+            let class = |call: &Call| (!call.is_recursive(), !self.stays_within(call));
+            class(b)
+                .cmp(&class(a))
+                .then(b.samples.total_cmp(&a.samples))
+                .then(b.count.cmp(&a.count))
+        });
+    }
+
+    fn callers(&self, page: &mut Page, calls: &mut Vec<&Call>) -> io::Result<()> {
+        if calls.iter().all(|call| call.is_recursive()) {
+            page.spaces(49).line("<spontaneous>")?;
+        }
+        self.sort(calls);
+        calls.drain(..).rev().try_for_each(|call| self.call_line(page, call, call.caller))
+    }
+
+    fn callees(&self, page: &mut Page, calls: &mut Vec<&Call>) -> io::Result<()> {
+        self.sort(calls);
+        calls.drain(..).try_for_each(|call| self.call_line(page, call, Some(call.callee)))
+    }
+
+    fn call_line(&self, page: &mut Page, call: &Call, other: Option<FunctionId>) -> io::Result<()> {
+        let callee = &self.profile.functions[call.callee];
+        let is_within = self.stays_within(call);
+        let (own, total, calls, weight) = match callee.cycle.filter(|_| !is_within) {
+            Some(cycle) => {
+                let whole = &self.cycles[cycle as usize - 1];
+                (whole.own, whole.own + whole.children, whole.entering_calls, whole.entering_weight)
+            }
+            None => {
+                let weight = call.weight * callee.total_samples / call.samples;
+                (callee.self_samples as f64, callee.total_samples, callee.calls, weight)
+            }
+        };
+        page.spaces(12);
+        if call.is_only_possible()
+            || call.is_recursive()
+            || is_within && call.origin != Origin::Sampled
+        {
+            page.spaces(16);
+        } else {
+            let own = if total > 0.0 { call.samples * (own / total).min(1.0) } else { 0.0 };
+            self.times(page, own, call.samples - own);
+        }
+        let (count, out_of) = match (call.count, calls) {
+            (Some(count), _) => (count, calls.filter(|_| !is_within)),
+            _ if call.is_only_possible() => (0, Some(1)),
+            // In the units of the counted calls beside it.
+            (None, Some(calls)) if call.origin == Origin::Inferred => {
+                (call.weight.round() as u64, Some(calls))
+            }
+            _ if call.weight < weight * 0.9995 => (
+                ((SHARE_PARTS as f64 * call.weight / weight).round() as u64).max(1),
+                Some(SHARE_PARTS),
+            ),
+            _ => (1, Some(1)),
+        };
+        count_columns(page, Some(count), "/", out_of);
+        self.name(page.spaces(4), other, tag(call))
+    }
+
+    fn times(&self, page: &mut Page, own: f64, children: f64) {
+        for samples in [own, children] {
+            page.text(" ").fixed(self.profile.seconds(samples), 7, self.decimals);
+        }
+    }
+
+    fn primary(
+        &self,
+        page: &mut Page,
+        index: u32,
+        own: f64,
+        children: f64,
+        (calls, inner): (Option<u64>, Option<u64>),
+    ) {
+        page.style(BOLD).text("[").number(index.into(), 0).text("]");
+        page.spaces(4usize.saturating_sub(index.ilog10() as usize).max(1));
+        page.fixed(self.profile.percent(own + children), 5, 1);
+        self.times(page, own, children);
+        count_columns(page, calls, "+", inner);
+    }
+
+    fn cycle_entry(&self, page: &mut Page, index: u32, cycle: usize) -> io::Result<()> {
+        let whole = &self.cycles[cycle];
+        self.primary(
+            page,
+            index,
+            whole.own,
+            whole.children,
+            (whole.entering_calls, whole.inner_calls),
+        );
+        page.line(&format!("<cycle {} as a whole> [{index}]", cycle + 1))?;
+        let mut members: Vec<_> =
+            whole.members.iter().map(|&id| &self.profile.functions[id]).collect();
+        members.sort_by_key(|member| self.indices[member.id]);
+        for member in members.into_iter().filter(|member| member.calls.is_some()) {
+            self.times(page.spaces(12), member.self_samples as f64, member.children_samples());
+            let (calls, recursive) = counts(member);
+            count_columns(page, calls, "+", recursive);
+            self.name(page.spaces(4), Some(member.id), "")?;
+        }
+        Ok(())
+    }
+
+    fn name(&self, page: &mut Page, id: Option<FunctionId>, tag: &str) -> io::Result<()> {
+        page.text(id.map_or(OUTSIDE, |id| &self.names[id])).text(tag);
+        if let Some(cycle) = id.and_then(|id| self.profile.functions[id].cycle) {
+            page.text(" <cycle ").number(cycle.into(), 0).text(">");
+        }
+        page.text(" [")
+            .number(id.map_or(self.outside_index, |id| self.indices[id]).into(), 0)
+            .line("]")
+    }
+}
+
+/// `12/34` or `12+34`, centred on the sign. A space on either side keeps large counts apart.
+fn count_columns(page: &mut Page, count: Option<u64>, sign: &str, second: Option<u64>) {
+    page.text(" ");
+    match (count, second) {
+        (Some(count), Some(second)) => page.number(count, 7).text(sign).number_left(second, 7),
+        (Some(count), None) => page.number(count, 7).spaces(8),
+        (None, _) => page.spaces(15),
+    };
+    page.text(" ");
+}

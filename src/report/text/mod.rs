@@ -1,0 +1,72 @@
+//! The report for people, in gprof's layout so that gprof2dot can read it too.
+
+mod flat;
+mod graph;
+mod tables;
+
+use std::io::{self, Write};
+
+pub use flat::write_top_rows;
+
+use super::page::{DIM, Page};
+use super::{Style, omission};
+use crate::model::{Call, Doubt, Function, Origin, Profile};
+use crate::words::printable;
+
+const OUTSIDE: &str = "<outside>";
+
+pub fn write(profile: &Profile, style: Style, out: &mut dyn Write) -> io::Result<()> {
+    type Section = fn(&Profile, &mut Page) -> io::Result<()>;
+    let sections: [(bool, Section); 7] = [
+        (style.flat && profile.objects.len() > 1, tables::objects),
+        (style.flat && tables::has_entry_points(profile), tables::entry_points),
+        (style.flat, flat::write),
+        (style.lines && profile.functions.iter().any(|f| f.lines.is_some()), tables::lines),
+        (!profile.inputs.is_empty(), tables::spread),
+        (style.graph, graph::write),
+        (style.pairs, tables::pairs),
+    ];
+    let mut page = Page::new(out, style.colour);
+    let mut is_first = true;
+    if let Some(sentence) = omission(profile) {
+        page.line(&sentence)?;
+        is_first = false;
+    }
+    for (_, section) in sections.into_iter().filter(|&(is_wanted, _)| is_wanted) {
+        if !std::mem::take(&mut is_first) {
+            page.end()?;
+        }
+        section(profile, &mut page)?;
+    }
+    page.flush()
+}
+
+/// What follows the name in a call that was not simply counted.
+fn tag(call: &Call) -> &'static str {
+    match call.origin {
+        _ if call.is_only_possible() => " <possible>",
+        Origin::Counted => "",
+        Origin::Tail => " <tail>",
+        Origin::Inferred => " <inferred>",
+        Origin::Sampled => " <sampled>",
+    }
+}
+
+/// What follows a doubtful count.
+fn mark(function: &Function) -> &'static str {
+    match function.doubt {
+        Some(Doubt::SharedCounter) => "*",
+        Some(Doubt::LowerBound) => "+",
+        None => " ",
+    }
+}
+
+/// A row's name, with its object if there are several.
+fn name_with_object(page: &mut Page, profile: &Profile, function: &Function) {
+    page.text(&function.label());
+    if profile.objects.len() > 1 {
+        let object = printable(profile.object_name(function));
+        let object = object.trim_start_matches('[').trim_end_matches(']');
+        page.style(DIM).text("  [").text(object).text("]");
+    }
+}

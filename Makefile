@@ -1,0 +1,61 @@
+PREFIX ?= /usr/local
+CARGO ?= cargo
+CARGO_TARGET_DIR ?= target
+
+SOPROF := $(CARGO_TARGET_DIR)/release/soprof
+DEMO := build/demo
+FUZZ_SECONDS ?= 600
+
+.PHONY: all demo test test-all lint bench fuzz install uninstall clean
+
+all:
+	$(CARGO) build --release --locked
+
+# Records libdemo under the real ld.so. It would add to an old profile, so that goes first.
+demo: all $(DEMO)/prog
+	rm -f $(DEMO)/libdemo.so.profile
+	LD_PROFILE=libdemo.so LD_PROFILE_OUTPUT=$(DEMO) $(DEMO)/prog
+	$(SOPROF) $(DEMO)/libdemo.so $(DEMO)/libdemo.so.profile
+
+$(DEMO)/libdemo.so: testlibs/demo.c testlibs/spin.h
+	mkdir -p $(DEMO)
+	$(CC) -O2 -g -fPIC -fplt -shared -Wl,-soname,libdemo.so $(CFLAGS) $(LDFLAGS) -o $@ $<
+
+$(DEMO)/prog: testlibs/demo_main.c $(DEMO)/libdemo.so
+	$(CC) -O2 -g -fplt $(CFLAGS) $(LDFLAGS) -o $@ $< -L$(DEMO) -ldemo -Wl,-rpath,'$$ORIGIN'
+
+test:
+	$(CARGO) test --locked
+
+# Also the tests that need other tools. .ci/run lists and installs those.
+test-all:
+	$(CARGO) test --locked -- --include-ignored
+
+lint:
+	$(CARGO) fmt --check
+	rustfmt --check --edition 2024 testlibs/*.rs tests/fuzz/targets/*.rs
+	$(CARGO) clippy --locked --all-targets -- --deny warnings
+	$(CARGO) clippy --manifest-path tests/fuzz/Cargo.toml --target-dir $(CARGO_TARGET_DIR) -- --deny warnings
+	RUSTDOCFLAGS='--deny warnings' $(CARGO) doc --locked --no-deps --lib
+	tests/browser/lint
+	shellcheck .ci/run tests/browser/lint tests/fuzz/run tests/install
+
+bench:
+	$(CARGO) bench --locked --bench peers
+
+fuzz:
+	tests/fuzz/run $(FUZZ_SECONDS)
+
+# Builds only where there is a cargo, so that `make && sudo make install` works.
+install: $(if $(shell command -v $(CARGO)),all)
+	install -D -m 755 $(SOPROF) "$(DESTDIR)$(PREFIX)/bin/soprof"
+	umask 022 && $(SOPROF) --generate "$(DESTDIR)$(PREFIX)/share"
+
+uninstall:
+	cd "$(DESTDIR)$(PREFIX)" && rm -f bin/soprof share/man/man1/soprof.1 share/man/man1/soprof-*.1 \
+	  share/bash-completion/completions/soprof share/zsh/site-functions/_soprof \
+	  share/fish/vendor_completions.d/soprof.fish
+
+clean:
+	$(CARGO) clean
+	rm -rf build

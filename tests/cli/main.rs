@@ -1,0 +1,23 @@
+//! Runs the real binary on real recordings and on planted ones, and checks it against truth from
+//! elsewhere: the C source, ld.so, binutils, and the consumer of each export.
+
+mod attribution;
+mod bad_input;
+mod call_graph;
+mod compatibility;
+mod debug_data;
+mod diff;
+mod exports;
+mod gmon;
+mod gperftools;
+mod ld_profile;
+mod limits;
+mod lines;
+mod names;
+mod narrowing;
+mod notes;
+mod properties;
+mod record;
+mod stacks;
+mod support;
+mod users_files;

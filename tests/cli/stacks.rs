@@ -1,0 +1,130 @@
+//! `soprof record --stacks`.
+
+use crate::support::*;
+
+fn scene(flags: &str, arguments: &str) -> Report {
+    let dir = Dir::new();
+    dir.build(&format!("cc -O2 {flags} $T/shares.c"), "-pthread $T/host.c -ldl");
+    dir.sh(
+        "cc -O1 -fPIC -shared $T/cycle.c -o one.so; cc -O2 -fPIC -shared $T/inlines.c -o two.so",
+    );
+    dir.sh(&format!("soprof record --stacks -- sh -c './prog 0.5 {arguments}'"));
+    dir.report("")
+}
+
+#[test]
+#[ignore = "needs perf_event_open"]
+fn threads_children_and_handlers_are_followed() {
+    for (arguments, caller) in [("threads", "in_thread"), ("fork", "in_child"), ("handler", "main")]
+    {
+        let report = scene("", arguments);
+        assert!(report.share(caller) > 0.9, "{arguments}");
+        near(report.total("cheap") / report.total("work"), 0.1, 0.05);
+        near(
+            report.samples() as f64 / 1000.0 / report.0["cpu_seconds"].as_f64().unwrap(),
+            1.0,
+            0.25,
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs perf_event_open"]
+fn closed_plugins_keep_their_own_samples() {
+    let report = scene("", "plugins ./one.so ./two.so");
+    assert!(report.share("run (one.so)") > 0.2 && report.share("run (two.so)") > 0.1);
+    assert!(
+        report.share("run (one.so)") + report.share("run (two.so)") > 0.9
+            && report.share("in_plugins") > 0.9
+    );
+}
+
+#[test]
+#[ignore = "needs perf_event_open"]
+fn a_stack_that_cannot_be_followed_is_cut_and_counted() {
+    for (flags, arguments) in [("", "deep"), ("-fno-asynchronous-unwind-tables", "plain")] {
+        let report = scene(flags, arguments);
+        assert!(
+            report.share("work") > 0.9
+                && report
+                    .list("functions")
+                    .all(|f| f["name"] != "main" || report.share("main") < 0.1)
+        );
+        has(report.note("cut-stacks"), &["outer frames"]);
+    }
+}
+
+#[test]
+#[ignore = "needs perf_event_open"]
+fn a_rust_library_without_a_plt_is_sampled() {
+    let dir = Dir::new();
+    dir.sh("rustc -O --edition 2024 --crate-type cdylib $T/cdylib.rs -o libx.so");
+    dir.sh("cc -O2 -fno-plt $T/driver.c -L. -lx -Wl,-rpath,'$ORIGIN' -o prog; soprof record --stacks ./prog; rm libx.so prog");
+    let report = dir.report("");
+    assert_eq!(report.names()[0], "cdylib::kernel::churn");
+    assert!(report.share("run") > 0.85 && report.share("main") > 0.95);
+}
+
+fn syscalls(linker: &str) -> Dir {
+    let dir = Dir::new();
+    dir.build(&format!("cc -O2 -fuse-ld={linker} $T/syscalls.c"), "$T/demo_main.c");
+    dir
+}
+
+#[track_caller]
+fn check_ratio(report: &Report) {
+    assert!(report.share("x1") + report.share("x2") >= 0.9);
+    near(report.total("x1") / (report.total("x1") + report.total("x2")), 0.25, 0.08);
+}
+
+#[test]
+#[ignore = "needs root, perf and lld"]
+fn kernel_time_is_charged_to_its_stack_and_agrees_with_perf() {
+    let dir = syscalls("lld");
+    dir.sh("soprof record --stacks ./prog 1");
+    let report = dir.report("");
+    check_ratio(&report);
+    assert!(report.total("getppid") > report.total("<kernel>") * 0.95);
+
+    dir.sh("perf record -o perf.data --no-buildid-cache -e cpu-clock -F 1000 ./prog 1");
+    let theirs = dir.sh("perf report -i perf.data --stdio --sort dso | sed 's/ *$//'");
+    let share = |object: &str| {
+        row(&theirs, object)[0].trim_end_matches('%').parse::<f64>().unwrap() / 100.0
+    };
+    near(report.own("<kernel>") as f64 / report.samples() as f64, share("[kernel.kallsyms]"), 0.1);
+    near(report.own("getppid") as f64 / report.samples() as f64, share("libc.so.6"), 0.1);
+}
+
+#[test]
+#[ignore = "needs root, to become another user, and perf_event_paranoid 2"]
+fn another_user_gets_stacks_and_the_kernels_share() {
+    let dir = syscalls("bfd");
+    dir.sh("chmod 777 .; cp $(command -v soprof) .");
+    dir.sh("ulimit -l 64; setpriv --reuid 65534 --regid 65534 --clear-groups ./soprof record --stacks ./prog 1");
+    let report = dir.report("");
+    check_ratio(&report);
+    has(report.note("time-outside"), &["was in the kernel", "perf_event_paranoid"]);
+}
+
+#[test]
+#[ignore = "needs seccomp"]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+fn a_forbidden_call_is_explained_and_the_command_does_not_run() {
+    let dir = Dir::new();
+    dir.sh("cc $T/without_perf.c -o without_perf");
+    dir.fails(
+        "./without_perf soprof record --stacks touch ran",
+        &["perf_event_paranoid", "Plain `soprof record` still works"],
+    );
+    dir.sh("test ! -e ran -a ! -e soprof.data");
+}
+
+#[test]
+#[ignore = "needs perf_event_open"]
+fn samples_that_the_kernel_dropped_are_counted() {
+    let dir = Dir::with_library("cc -O2 $T/shares.c");
+    dir.sh(
+        "soprof record --stacks sh -c 'kill -STOP $PPID; ./prog 0.8; kill -CONT $PPID; ./prog 0.2'",
+    );
+    has(dir.report("").note("lost-samples"), &["dropped"]);
+}

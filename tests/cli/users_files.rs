@@ -1,0 +1,69 @@
+//! Files as users bring them.
+
+use crate::support::*;
+
+#[test]
+fn compression_pipes_links_and_odd_paths_change_nothing() {
+    let dir = Dir::new();
+    let expected = dir.sh(&format!("soprof {SAMPLE}"));
+    dir.sh("cp $S/x86_64/libsample.so lib.so; cp $S/x86_64/libsample.so.profile p; gzip -k p lib.so; ln -s p link; mkfifo fifo");
+    for command in [
+        "soprof lib.so p.gz",
+        "soprof lib.so.gz link",
+        "cat p | soprof lib.so -",
+        "soprof - lib.so <p.gz",
+        "cat p | soprof lib.so /dev/stdin",
+        "cat p >fifo & soprof lib.so fifo",
+        "head -c 2300 p >trimmed; soprof lib.so trimmed",
+        "odd=$(printf 'a b\\377'); mkdir \"$odd\"; cp p lib.so \"$odd\"; chmod a-w \"$odd\"; cd \"$odd\"; soprof \"$PWD/lib.so\" \"$PWD/p\"; chmod u+w .",
+    ] {
+        let run = dir.ok(command);
+        assert_eq!((run.out.as_str(), run.err.as_str()), (expected.as_str(), ""), "{command}");
+    }
+    dir.fails("head -c 100 p.gz >cut.gz; soprof lib.so cut.gz", &["cut.gz: cannot unzip"]);
+}
+
+#[test]
+fn a_profile_trimmed_to_its_last_nonzero_byte_reads_the_same_and_says_so() {
+    let dir = Dir::new();
+    for machine in ["x86_64", "s390x", "ppc64"] {
+        dir.sh(&format!("cp -f $S/{machine}/libsample.so* ."));
+        let (whole, file) = (dir.report("libsample.so"), dir.read("libsample.so.profile"));
+        dir.write("trimmed", &file[..=file.iter().rposition(|&byte| byte != 0).unwrap()]);
+        let trimmed = dir.report("libsample.so trimmed");
+        assert_eq!(trimmed.0["functions"], whole.0["functions"]);
+        assert_eq!(trimmed.notes().contains(&"truncated"), machine != "s390x");
+    }
+}
+
+#[test]
+fn a_saved_report_reads_the_same_after_an_editor() {
+    let dir = Dir::new();
+    let json = dir.sh(&format!("soprof {SAMPLE} --line --format json"));
+    let utf16: Vec<u8> =
+        format!("\u{feff}{json}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for saved in [
+        json.clone().into_bytes(),
+        format!("\u{feff}{}", json.replace('\n', "\r\n")).into_bytes(),
+        utf16,
+    ] {
+        dir.write("saved", saved);
+        for options in ["--format json", "-p -q -c", "--format folded", "--format sprof"] {
+            assert_eq!(
+                dir.sh(&format!("soprof saved -l {options}")),
+                dir.sh(&format!("soprof {SAMPLE} -l {options}"))
+            );
+        }
+    }
+    dir.write("later", json.replace("\"schema\": 1", "\"schema\": 2"));
+    dir.fails("soprof later", &["version 2", "Upgrade"]);
+    dir.write("edited", json.replace("\"total_samples\": 102,", "\"total_samples\": 5,"));
+    dir.fails("soprof edited", &["do not add up"]);
+}
+
+#[test]
+fn a_huge_sparse_profile_is_not_read_whole() {
+    let dir = Dir::new();
+    dir.sh("cp $S/x86_64/libsample.so.profile p; chmod u+w p; truncate -s 600G p");
+    assert_eq!(dir.report("$S/x86_64/libsample.so p").samples(), 102);
+}

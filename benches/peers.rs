@@ -11,8 +11,7 @@ use std::{env, fs};
 
 const SOPROF: &str = env!("CARGO_BIN_EXE_soprof");
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
-/// sprof runs only with this preloaded.
-const SHIM: (&str, &str) = ("LD_PRELOAD", "./shim.so");
+const LEAST_ROUNDS: usize = 5;
 const COMPILE: &str = "/usr/bin/clang++ -O2 -c $T/heavy.cpp -o /dev/null";
 
 struct Cost {
@@ -53,11 +52,12 @@ fn tree() {
             ),
         );
         let inputs = format!("./lib{name}.so lib{name}.so.profile");
-        (measure(&format!("{SOPROF} {inputs}"), &[]), measure(&format!("sprof {inputs}"), &[SHIM]))
+        against_sprof(&inputs)
     });
-    compare("5,000 functions, sprof", &small.0, &small.1, None);
-    compare("50,000 functions, sprof", &large.0, &large.1, Some(100.0));
-    let (time, memory) = (large.0.seconds / small.0.seconds, large.0.megabytes / small.0.megabytes);
+    compare("5,000 functions, sprof", &small[0], &small[1], None);
+    compare("50,000 functions, sprof", &large[0], &large[1], Some(100.0));
+    let (time, memory) =
+        (large[0].seconds / small[0].seconds, large[0].megabytes / small[0].megabytes);
     verdict(
         &format!(
             "  ten times the functions: {time:.1} times the time, {memory:.1} times the memory"
@@ -89,10 +89,7 @@ fn llvm() {
     );
     for (name, flags, target) in [("libLLVM -p, sprof", "-p", 2.0), ("libLLVM, sprof", "", 1.0)] {
         let inputs = format!("{flags} {library} {soname}.profile");
-        let (ours, theirs) = (
-            measure(&format!("{SOPROF} {inputs}"), &[]),
-            measure(&format!("sprof {inputs}"), &[SHIM]),
-        );
+        let [ours, theirs] = against_sprof(&inputs);
         compare(name, &ours, &theirs, Some(target));
         if flags == "-p" {
             verdict("  peak memory", "less", ours.megabytes < theirs.megabytes);
@@ -105,19 +102,17 @@ fn sqlite() {
         "libsqlite3.so.0.profile",
         "LD_PROFILE=libsqlite3.so.0 LD_PROFILE_OUTPUT=. /usr/bin/sqlite3 <$T/workload.sql",
     );
-    let ours = measure(&format!("{SOPROF} libsqlite3.so.0"), &[]);
-    compare("SQLite, sprof", &ours, &measure("sprof libsqlite3.so.0", &[SHIM]), Some(1.0));
+    let [ours, theirs] = against_sprof("libsqlite3.so.0");
+    compare("SQLite, sprof", &ours, &theirs, Some(1.0));
 }
 
 fn gperftools() {
     make("clang.prof", &format!("LD_PRELOAD=libprofiler.so.0 CPUPROFILE=clang.prof {COMPILE}"));
-    let ours = measure(&format!("{SOPROF} -p clang.prof"), &[]);
-    compare(
-        "clang -p, google-pprof",
-        &ours,
-        &measure("google-pprof --text /usr/bin/clang++ clang.prof", &[]),
-        Some(20.0),
-    );
+    let [ours, theirs] = measure([
+        &format!("{SOPROF} -p clang.prof"),
+        "google-pprof --text /usr/bin/clang++ clang.prof",
+    ]);
+    compare("clang -p, google-pprof", &ours, &theirs, Some(20.0));
 }
 
 fn gmon() {
@@ -127,14 +122,13 @@ fn gmon() {
         "cc -O0 -pg program.c $T/driver.c -o program; mkdir gmon; for run in $(seq 1000); do GMON_OUT_PREFIX=gmon/$run ./program 0.01; done",
     );
     let files = shell("echo gmon/*");
-    let ours = measure(&format!("{SOPROF} program {files}"), &[]);
-    compare(
-        "1,000 gmon.out, gprof",
-        &ours,
-        &measure(&format!("gprof -b program {files}"), &[]),
-        Some(5.0),
-    );
-    compare("1,000 gmon.out, cat", &ours, &measure(&format!("cat {files}"), &[]), None);
+    let [ours, gprof, cat] = measure([
+        &format!("{SOPROF} program {files}"),
+        &format!("gprof -b program {files}"),
+        &format!("cat {files}"),
+    ]);
+    compare("1,000 gmon.out, gprof", &ours, &gprof, Some(5.0));
+    compare("1,000 gmon.out, cat", &ours, &cat, None);
 }
 
 fn record() {
@@ -142,12 +136,12 @@ fn record() {
     let perf = format!(
         "perf record -q --no-buildid-cache -e cpu-clock -F 1000 --call-graph dwarf -o perf.data {work}"
     );
-    let (ours, alone) =
-        (measure(&format!("{SOPROF} record --stacks -o stacks {work}"), &[]), measure(&work, &[]));
+    let [ours, alone, perf] =
+        measure([&format!("{SOPROF} record --stacks -o stacks {work}"), &work, &perf]);
     compare("record --stacks, clang alone", &ours, &alone, None);
     let cost = 100.0 * (ours.seconds / alone.seconds - 1.0);
     verdict(&format!("  {cost:.1}% slower"), "under 10%", cost < 10.0);
-    compare("record --stacks, perf", &ours, &measure(&perf, &[]), None);
+    compare("record --stacks, perf", &ours, &perf, None);
     let [ours, theirs] = ["stacks", "perf.data"].map(|name| {
         shell(&format!("du -sb {name} | cut -f1")).parse::<f64>().unwrap_or(f64::NAN) / 1e6
     });
@@ -156,6 +150,10 @@ fn record() {
         "a tenth",
         ours <= theirs / 10.0,
     );
+}
+
+fn against_sprof(arguments: &str) -> [Cost; 2] {
+    measure([&format!("{SOPROF} {arguments}"), &format!("sprof {arguments}")])
 }
 
 fn shell(script: &str) -> String {
@@ -174,16 +172,15 @@ fn make(product: &str, script: &str) {
     }
 }
 
-/// The median wall time of at least three runs, and the peak memory of one that also warms up.
-fn measure(command: &str, variables: &[(&str, &str)]) -> Cost {
-    let run = |prefix: &[&str]| {
+/// Each command's median wall time, and its peak memory in a run that also warms up. The commands
+/// take turns, so that a drift in the machine's speed affects them alike.
+fn measure<const N: usize>(commands: [&str; N]) -> [Cost; N] {
+    let run = |prefix: &[&str], command: &str| {
         let mut words = prefix.iter().copied().chain(command.split_whitespace());
         let mut process = Command::new(words.next().expect("a command"));
-        process
-            .args(words)
-            .env_remove("LD_LIBRARY_PATH")
-            .env("DEBUGINFOD_URLS", "")
-            .envs(variables.iter().copied());
+        process.args(words).env_remove("LD_LIBRARY_PATH").env("DEBUGINFOD_URLS", "");
+        // sprof runs only with this.
+        process.envs(command.starts_with("sprof").then_some(("LD_PRELOAD", "./shim.so")));
         let start = Instant::now();
         let status = process.stdout(Stdio::null()).stderr(Stdio::null()).status();
         assert!(
@@ -192,16 +189,24 @@ fn measure(command: &str, variables: &[(&str, &str)]) -> Cost {
         );
         start.elapsed()
     };
-    run(&["/usr/bin/time", "-f", "%M", "-o", "peak"]);
-    let kibibytes: f64 = shell("cat peak").parse().expect("GNU time's figure");
-    let mut times: Vec<Duration> = Vec::new();
-    while times.len() < 3
-        || times.len() < 100 && times.iter().sum::<Duration>() < Duration::from_secs(2)
-    {
-        times.push(run(&[]));
+    let mut results = commands.map(|command| {
+        run(&["/usr/bin/time", "-f", "%M", "-o", "peak"], command);
+        (shell("cat peak").parse::<f64>().expect("GNU time's figure"), Vec::new())
+    });
+    let start = Instant::now();
+    for round in 0.. {
+        if round >= LEAST_ROUNDS && start.elapsed() > Duration::from_secs(4) {
+            break;
+        }
+        results
+            .iter_mut()
+            .zip(commands)
+            .for_each(|((_, times), command)| times.push(run(&[], command)));
     }
-    times.sort();
-    Cost { seconds: times[times.len() / 2].as_secs_f64(), megabytes: kibibytes * 1024.0 / 1e6 }
+    results.map(|(kibibytes, mut times)| {
+        times.sort();
+        Cost { seconds: times[times.len() / 2].as_secs_f64(), megabytes: kibibytes * 1024.0 / 1e6 }
+    })
 }
 
 fn compare(name: &str, ours: &Cost, theirs: &Cost, target: Option<f64>) {

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use memmap2::{Mmap, MmapMut, UncheckedAdvice};
 use nix::errno::Errno;
+use nix::libc;
 use nix::unistd::{Whence, lseek};
 
 /// The most that a pipe, a gzipped file or a compressed section may expand to.
@@ -102,6 +103,28 @@ impl Deref for Bytes {
 
     fn deref(&self) -> &[u8] {
         &self.map
+    }
+}
+
+/// Makes room for up to `count` more items, in huge pages where that is many. Faulting in small
+/// pages would take a tenth of a large report's time.
+pub fn reserve_large<T>(items: &mut Vec<T>, count: usize) {
+    const HUGE_PAGE: usize = 2 << 20;
+    // It is only a guess at the need, so failing to meet it is no error.
+    let _ = items.try_reserve(count);
+    let room = items.spare_capacity_mut();
+    let start = room.as_mut_ptr().cast::<u8>();
+    let skipped = start.align_offset(HUGE_PAGE);
+    if let length @ HUGE_PAGE.. = size_of_val(room).saturating_sub(skipped) {
+        // SAFETY: the range lies within the vector's own room, and the advice changes no content.
+        #[expect(unsafe_code)]
+        unsafe {
+            libc::madvise(
+                start.add(skipped).cast(),
+                length / HUGE_PAGE * HUGE_PAGE,
+                libc::MADV_HUGEPAGE,
+            );
+        }
     }
 }
 

@@ -4,22 +4,35 @@ use super::flow::{Called, ControlFlow};
 use super::rows::Rows;
 use super::shared_counters::SharedCounters;
 use super::{callers, fold, samples};
+use crate::bytes::reserve_large;
 use crate::elf::{Code, Flow, Target};
 use crate::model::{Arc, Call, Counting, FunctionId, Note, NoteKind, Origin, Recording};
 use crate::words::count;
 
-/// Attributes a histogram and its arcs. Each is evidence for the other, so the order matters:
-/// what is certain comes first.
+/// Attributes a histogram and its arcs, and completes the call graph from the machine code.
 pub fn attribute(rows: &mut Rows, recording: &Recording, counting: Counting) {
     let Some(object) = rows.object(0) else {
         samples::attribute_bins(rows, &recording.bins);
         return;
     };
     let flow = ControlFlow::new(object);
-    rows.profile
-        .functions
-        .reserve(object.symbols().len().min(recording.arcs.len() + recording.bins.len()));
-    let callees = attribute_callees(rows, &flow, recording, counting);
+    let shared_counters =
+        object.scan_during(|| attribute_recorded(rows, &flow, recording, counting));
+    callers::complete(rows, &flow, counting);
+    shared_counters.report(rows, object);
+}
+
+/// Each of the histogram and the arcs is evidence for the other, so what is certain comes first.
+fn attribute_recorded(
+    rows: &mut Rows,
+    flow: &ControlFlow,
+    recording: &Recording,
+    counting: Counting,
+) -> SharedCounters {
+    let object = flow.object;
+    let most_rows = object.symbols().len().min(recording.arcs.len() + recording.bins.len());
+    reserve_large(&mut rows.profile.functions, most_rows);
+    let callees = attribute_callees(rows, flow, recording, counting);
     let shared_bins = samples::attribute_bins(rows, &recording.bins);
 
     let mut shared_counters = SharedCounters::default();
@@ -30,12 +43,12 @@ pub fn attribute(rows: &mut Rows, recording: &Recording, counting: Counting) {
         let (caller, origin) = match (counting, code) {
             (Counting::Plt { block }, Some(code)) => {
                 let called = from.map_or(Called::Anything, |from| flow.called_before(from, code));
-                shared_counters.check(&flow, arc, code, called, block);
-                exact_caller(rows, &flow, from, called, (callee, code))
+                shared_counters.check(flow, arc, code, called, block);
+                exact_caller(rows, flow, from, called, (callee, code))
             }
             (Counting::Prologue { bucket }, Some(code)) => {
                 let caller = from.map(|from| {
-                    rounded_caller(rows, &flow, from..from.saturating_add(bucket), arc.to, code)
+                    rounded_caller(rows, flow, from..from.saturating_add(bucket), arc.to, code)
                 });
                 (caller.map(|caller| rows.row(0, caller)), Origin::Counted)
             }
@@ -50,8 +63,7 @@ pub fn attribute(rows: &mut Rows, recording: &Recording, counting: Counting) {
     fold::join_calls(&mut rows.profile);
     fold::count_calls(&mut rows.profile);
     samples::attribute_shared_bins(rows, &recording.bins, shared_bins);
-    callers::complete(rows, &flow, counting);
-    shared_counters.report(rows, object);
+    shared_counters
 }
 
 /// Each arc's callee, or `None` for an arc that cannot be from this build.

@@ -1,36 +1,43 @@
 //! Adds the calls that the recorder could not see, as far as the machine code leaves no doubt.
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::flow::{Candidate, ControlFlow};
 use super::naming;
 use super::rows::Rows;
-use crate::elf::{Code, CodeKind};
+use crate::elf::{Code, CodeKind, Target};
 use crate::model::{Call, CallIndex, Counting, Doubt, FunctionId, Note, NoteKind, Origin};
 use crate::words::list;
 
 pub fn complete(rows: &mut Rows, flow: &ControlFlow, counting: Counting) {
     let counted = CallIndex::by_callee(&rows.profile);
-    let counted_rows = rows.profile.functions.len();
     let orphans = pass_time_upward(rows, flow, &counted);
     // Only now is it known which functions ran.
-    for (id, code) in orphans {
-        for caller in callers_that_ran(rows, flow, code) {
-            rows.profile.calls.push(Call::new(Some(caller), id, Origin::Inferred, 0.0));
+    let codes: Vec<_> = rows.profile.ids().map(|id| rows.code(id)).collect();
+    let is_countable = |id: FunctionId| {
+        matches!(counting, Counting::Plt { .. }) && rows.profile.functions[id].calls.is_some()
+    };
+    let wanted = orphans.into_iter().chain(rows.profile.ids().filter(|&id| is_countable(id)));
+    let uncounted = uncounted_calls(rows, flow, &codes, wanted);
+    let mut partial = Vec::new();
+    for calls in uncounted.chunk_by(|a, b| a.0 == b.0) {
+        let callee = calls[0].0;
+        let mut known = FxHashSet::default();
+        if rows.profile.functions[callee].calls.is_some() {
+            partial.extend(codes[callee].map(|code| (callee, code)));
+            known.extend(counted.of(callee).filter_map(|call| rows.profile.calls[call].caller));
         }
+        let possible = calls.iter().filter(|(_, caller)| !known.contains(caller));
+        rows.profile.calls.extend(
+            possible.map(|&(_, caller)| Call::new(Some(caller), callee, Origin::Inferred, 0.0)),
+        );
     }
-    if let Counting::Plt { .. } = counting {
-        mark_partial_counts(rows, flow, &counted, counted_rows);
-    }
+    mark_partial_counts(rows, flow, partial);
 }
 
 /// Follows time from callee to caller, and infers the caller wherever none was counted.
 /// Returns the functions at which the time is stuck.
-fn pass_time_upward(
-    rows: &mut Rows,
-    flow: &ControlFlow,
-    counted: &CallIndex,
-) -> Vec<(FunctionId, Code)> {
+fn pass_time_upward(rows: &mut Rows, flow: &ControlFlow, counted: &CallIndex) -> Vec<FunctionId> {
     let mut has_time: Vec<bool> =
         rows.profile.functions.iter().map(|f| f.self_samples > 0).collect();
     let mut pending: Vec<_> = rows.profile.ids().rev().filter(|&id| has_time[id]).collect();
@@ -47,7 +54,7 @@ fn pass_time_upward(
                     has_time.resize(rows.profile.functions.len(), false);
                     callers.push(caller);
                 }
-                None => orphans.push((id, code)),
+                None => orphans.push(id),
             }
         }
         pending.extend(callers.drain(..).filter(|&id| !std::mem::replace(&mut has_time[id], true)));
@@ -66,7 +73,7 @@ fn only_caller(flow: &ControlFlow, code: Code) -> Option<(Code, Option<u64>)> {
         return None;
     }
     let mut only: Option<(Code, Option<u64>)> = None;
-    for candidate in flow.direct_candidates(code.start) {
+    for candidate in flow.candidates_for(code.start) {
         let Some(part) = object.code_at(candidate.site) else {
             // Code without a known start cannot be decoded, so it may well be a caller.
             if object.is_in_instructions(candidate.site)
@@ -88,41 +95,68 @@ fn only_caller(flow: &ControlFlow, code: Code) -> Option<(Code, Option<u64>)> {
     only
 }
 
-/// The other functions that ran and that reach `code` without being counted.
-fn callers_that_ran(rows: &Rows, flow: &ControlFlow, code: Code) -> Vec<FunctionId> {
-    let mut seen = FxHashSet::default();
-    let caller = |candidate: Candidate| {
-        let part = flow.object.code_at(candidate.site)?;
-        let owner = flow.owner(part);
-        let id = rows.existing(0, owner).filter(|id| owner != code && !seen.contains(id))?;
-        (flow.confirms(part, candidate) && seen.insert(id)).then_some(id)
+/// Each of the `wanted` functions, with the others that ran and that reach it in a way that ld.so
+/// does not count: directly, or through a slot that is filled at load time. Sorted.
+fn uncounted_calls(
+    rows: &Rows,
+    flow: &ControlFlow,
+    codes: &[Option<Code>],
+    wanted: impl Iterator<Item = FunctionId>,
+) -> Vec<(FunctionId, FunctionId)> {
+    let object = flow.object;
+    let Some(references) = object.references() else { return Vec::new() };
+    let mut calls = FxHashSet::default();
+    let mut consider = |callee: FunctionId, part: Code, candidate: Candidate| {
+        if let Some(caller) = rows.existing(0, flow.owner(part))
+            && caller != callee
+            && !calls.contains(&(callee, caller))
+            && flow.confirms(part, candidate)
+        {
+            calls.insert((callee, caller));
+        }
     };
-    flow.uncounted_candidates(code.start).into_iter().filter_map(caller).collect()
+    let mut ways: FxHashMap<u64, (FunctionId, Target)> = FxHashMap::default();
+    ways.reserve(codes.len());
+    for (id, entry) in wanted.filter_map(|id| Some((id, codes[id]?.start))) {
+        ways.insert(entry, (id, Target::Direct(entry)));
+        let slots = references.pointers_to(entry).filter(|&site| !object.file.is_code(site));
+        slots.for_each(|slot| _ = ways.insert(slot, (id, Target::Slot(slot))));
+        for site in object.short_jump_sites(entry) {
+            object.code_at(site).inspect(|&part| {
+                consider(id, part, Candidate { site, target: Target::Direct(entry) })
+            });
+        }
+    }
+    for stub in object.eager_stubs() {
+        if let Some(&(id, _)) = stub.relocation.target.and_then(|target| ways.get(&target)) {
+            ways.entry(stub.start).or_insert((id, Target::Direct(stub.start)));
+        }
+    }
+    // A popular function has callers all over, but few functions ran. So the search starts at those.
+    let cold_parts =
+        flow.cold_parts().iter().filter(|&(_, &parent)| rows.existing(0, parent).is_some());
+    let cold_parts = cold_parts.filter_map(|(&start, _)| object.code_at(start));
+    for part in codes
+        .iter()
+        .flatten()
+        .copied()
+        .chain(cold_parts)
+        .filter(|&code| object.stub(code).is_none())
+    {
+        for (site, target) in references.branches_in(part.start..part.end) {
+            ways.get(&target)
+                .inspect(|&&(callee, target)| consider(callee, part, Candidate { site, target }));
+        }
+    }
+    let mut calls = Vec::from_iter(calls);
+    calls.sort_unstable();
+    calls
 }
 
-fn mark_partial_counts(
-    rows: &mut Rows,
-    flow: &ControlFlow,
-    counted: &CallIndex,
-    counted_rows: usize,
-) {
-    let mut partial = Vec::new();
-    for id in rows.profile.ids().take(counted_rows) {
-        let Some(code) = rows.profile.functions[id].calls.and_then(|_| rows.code(id)) else {
-            continue;
-        };
-        let mut callers = callers_that_ran(rows, flow, code);
-        if callers.is_empty() {
-            continue;
-        }
+fn mark_partial_counts(rows: &mut Rows, flow: &ControlFlow, mut partial: Vec<(FunctionId, Code)>) {
+    for &(id, _) in &partial {
         let function = &mut rows.profile.functions[id];
         (function.doubt, function.calls_exact) = (Some(Doubt::LowerBound), false);
-        partial.push((id, code));
-        let known: FxHashSet<_> =
-            counted.of(id).map(|call| rows.profile.calls[call].caller).collect();
-        callers.retain(|&caller| !known.contains(&Some(caller)));
-        let possible = |caller| Call::new(Some(caller), id, Origin::Inferred, 0.0);
-        rows.profile.calls.extend(callers.into_iter().map(possible));
     }
     if partial.is_empty() {
         return;

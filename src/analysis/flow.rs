@@ -27,19 +27,19 @@ pub enum Called {
 #[derive(Clone, Copy)]
 pub struct Candidate {
     pub site: u64,
-    target: Target,
+    pub target: Target,
 }
 
 pub struct ControlFlow<'r, 'a> {
     pub object: &'r Object<'a>,
     /// The calls and jumps of each function that was decoded, by its start.
     branches: RefCell<FxHashMap<u64, Rc<[Instruction]>>>,
-    by_name: OnceCell<FxHashMap<&'a [u8], Vec<u64>>>,
+    cold_parts: OnceCell<FxHashMap<u64, Code>>,
 }
 
 impl<'r, 'a> ControlFlow<'r, 'a> {
     pub fn new(object: &'r Object<'a>) -> Self {
-        Self { object, branches: RefCell::default(), by_name: OnceCell::new() }
+        Self { object, branches: RefCell::default(), cold_parts: OnceCell::new() }
     }
 
     pub fn branches(&self, code: Code) -> Rc<[Instruction]> {
@@ -76,54 +76,59 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
     }
 
     /// Possible calls and jumps straight to `entry`.
-    pub fn direct_candidates(&self, entry: u64) -> impl Iterator<Item = Candidate> {
-        let far = self.sites(entry).filter(|&site| self.object.file.is_code(site));
+    pub fn candidates_for(&self, entry: u64) -> impl Iterator<Item = Candidate> {
+        let far = self.object.references().into_iter().flat_map(move |all| all.branches_to(entry));
         let sites = far.chain(self.object.short_jump_sites(entry));
         sites.map(move |site| Candidate { site, target: Target::Direct(entry) })
     }
 
-    /// Possible ways to `entry` that ld.so does not count: direct, or through a GOT slot.
-    pub fn uncounted_candidates(&self, entry: u64) -> Vec<Candidate> {
-        let mut candidates: Vec<_> = self.direct_candidates(entry).collect();
-        for slot in self.sites(entry).filter(|&site| !self.object.file.is_code(site)) {
-            for site in self.sites(slot) {
-                match self.object.code_at(site).and_then(|code| self.object.stub(code)) {
-                    Some(stub) if stub.is_eager => {
-                        candidates.extend(self.direct_candidates(stub.start))
-                    }
-                    Some(_) => {}
-                    None => candidates.push(Candidate { site, target: Target::Slot(slot) }),
-                }
-            }
-        }
-        candidates
-    }
-
-    fn sites(&self, target: u64) -> impl Iterator<Item = u64> {
-        self.object.references().into_iter().flat_map(move |references| references.sites(target))
-    }
-
     /// The function that `code` is the `.cold` part of.
     pub fn cold_parent(&self, code: Code) -> Option<Code> {
-        let CodeKind::Symbol(_) = code.kind else { return None };
-        let naming = self.object.naming(code)?;
-        let parent = names::cold_parent(str::from_utf8(naming.symbol).ok()?)?;
-        let by_name = self.by_name.get_or_init(|| {
-            let mut by_name: FxHashMap<_, Vec<_>> = FxHashMap::default();
-            for (name, start) in self.object.symbols().names() {
-                by_name.entry(name).or_default().push(start);
+        self.cold_parts().get(&code.start).copied()
+    }
+
+    /// The start of each `.cold` part, with its parent.
+    pub fn cold_parts(&self) -> &FxHashMap<u64, Code> {
+        self.cold_parts.get_or_init(|| {
+            let symbols = self.object.symbols();
+            // By the parent's name: the cold parts, and the functions that have this name.
+            let mut families: FxHashMap<&[u8], [Vec<Code>; 2]> = FxHashMap::default();
+            for (name, start) in symbols.local_names() {
+                if let Some(parent) = names::cold_parent(name) {
+                    families.entry(parent).or_default()[0].extend(self.object.code_at(start));
+                }
             }
-            by_name.values_mut().for_each(Vec::dedup);
-            by_name
-        });
-        let starts = by_name.get(parent.as_bytes())?;
-        let mut parents: Vec<_> = starts.iter().filter_map(|&at| self.object.code_at(at)).collect();
-        if parents.len() > 1 {
-            let unit = |&parent: &Code| self.object.naming(parent).and_then(|naming| naming.unit);
-            let is_static = parents.iter().any(|parent| unit(parent) == naming.unit);
-            parents.retain(|parent| unit(parent) == naming.unit.filter(|_| is_static));
+            for (name, start) in
+                symbols.names().take(if families.is_empty() { 0 } else { usize::MAX })
+            {
+                if let Some([_, parents]) = families.get_mut(name) {
+                    parents.extend(
+                        self.object.code_at(start).filter(|code| parents.last() != Some(code)),
+                    );
+                }
+            }
+            let families = families.values();
+            let pairs = families.flat_map(|[parts, parents]| {
+                parts.iter().map(|&part| (part, self.parent_among(parents, part)))
+            });
+            pairs
+                .filter_map(|(part, parent)| {
+                    Some((part.start, parent.filter(|&parent| parent != part)?))
+                })
+                .collect()
+        })
+    }
+
+    /// Among functions of one name, that of the part's own file, or else the exported one.
+    fn parent_among(&self, parents: &[Code], part: Code) -> Option<Code> {
+        if let [only] = parents {
+            return Some(*only);
         }
-        parents.pop().filter(|&parent| parents.is_empty() && parent != code)
+        let unit = |code: Code| self.object.naming(code).and_then(|naming| naming.unit);
+        let wanted =
+            unit(part).filter(|&own| parents.iter().any(|&parent| unit(parent) == Some(own)));
+        let mut kin = parents.iter().copied().filter(|&parent| unit(parent) == wanted);
+        kin.next().filter(|_| kin.next().is_none())
     }
 
     /// The function that `code` is or belongs to.

@@ -71,7 +71,8 @@ impl SharedCounters {
         }
         for &id in &marked {
             let function = &mut rows.profile.functions[id];
-            (function.doubt, function.calls_exact) = (Some(Doubt::SharedCounter), false);
+            (function.doubt, function.calls_exact) =
+                (function.doubt.or(Some(Doubt::SharedCounter)), false);
         }
         let group = |(position, (_, starts)): (usize, &(u64, Vec<u64>))| {
             let named = codes(starts).into_iter().filter(|_| position < NAMED_BLOCKS);

@@ -71,7 +71,9 @@ pub fn decode(isa: Isa, bytes: &[u8], address: u64, mut visit: impl FnMut(Instru
         }
         return;
     }
-    for decoded in x86_decoder(isa, bytes, address) {
+    let (mut decoder, mut decoded) = (x86_decoder(isa, bytes, address), Default::default());
+    while decoder.can_decode() {
+        decoder.decode_out(&mut decoded);
         let target = match decoded.op0_kind() {
             OpKind::NearBranch32 | OpKind::NearBranch64 => {
                 Target::Direct(decoded.near_branch_target())
@@ -129,16 +131,25 @@ pub fn apparent_call(isa: Isa, bytes: &[u8], end: u64) -> Option<u64> {
 
 /// The offsets in up to 257 `bytes` that look like an x86 short jump to the offset `target`.
 pub fn short_jumps(bytes: &[u8], target: u8) -> impl Iterator<Item = usize> {
-    let hits = move || {
-        let pairs = bytes.iter().zip(bytes.get(1..).unwrap_or_default());
-        pairs.enumerate().map(move |(offset, (&opcode, &displacement))| {
-            let is_jump = (opcode & 0xf0 == 0x70) | (opcode | 8 == 0xeb);
-            is_jump & (displacement.wrapping_add(offset as u8).wrapping_add(2) == target)
-        })
+    let is_hit = move |offset: u8, opcode: u8, displacement: u8| {
+        let is_jump = (opcode & 0xf0 == 0x70) | (opcode | 8 == 0xeb);
+        is_jump & (displacement.wrapping_add(offset).wrapping_add(2) == target)
     };
-    // Mostly there is none, and a loop without branches finds that out far sooner.
-    let length = if hits().fold(false, |any, hit| any | hit) { bytes.len() } else { 0 };
-    hits().take(length).enumerate().filter_map(|(offset, hit)| hit.then_some(offset))
+    // Mostly there is none, and a loop of fixed length without branches finds that out far sooner.
+    let has_none = bytes.first_chunk::<257>().is_some_and(|all| {
+        const OFFSETS: [u8; 256] = {
+            let (mut offsets, mut at) = ([0; 256], 0);
+            while at < 256 {
+                (offsets[at], at) = (at as u8, at + 1);
+            }
+            offsets
+        };
+        (0..256).fold(0, |any, at| any | u8::from(is_hit(OFFSETS[at], all[at], all[at + 1]))) == 0
+    });
+    let pairs = if has_none { &[] } else { bytes }.windows(2).enumerate();
+    pairs
+        .filter(move |(offset, pair)| is_hit(*offset as u8, pair[0], pair[1]))
+        .map(|(offset, _)| offset)
 }
 
 fn x86_decoder(isa: Isa, bytes: &[u8], address: u64) -> Decoder<'_> {

@@ -6,7 +6,6 @@ use std::os::unix::ffi::OsStrExt;
 
 use goblin::elf::dynamic::*;
 use goblin::elf::program_header::PT_DYNAMIC;
-use goblin::elf::reloc::RelocSection;
 use goblin::elf::section_header::{SHF_ALLOC, SHT_DYNSYM, SHT_REL, SHT_RELA};
 use goblin::elf::sym::{Sym, Symtab};
 
@@ -142,19 +141,20 @@ impl<'a> ElfFile<'a> {
         }
     }
 
+    /// A large library has hundreds of thousands, and goblin's general reader is slow for that.
     fn relocations(&self, table: &'a [u8], has_addends: bool) -> impl Iterator<Item = Relocation> {
-        let table = RelocSection::parse(table, 0, table.len(), has_addends, self.ctx);
-        let table = table.unwrap_or_default();
-        (0..table.len()).map_while(move |index| {
-            let entry = table.get(index)?;
-            let addend = entry.r_addend.map(|addend| addend as u64);
-            let target = match entry.r_sym {
-                0 => addend.or_else(|| self.word_at(entry.r_offset)),
-                index => (self.dynamic.symbols.get(index))
+        let (layout, word) = (self.layout, self.layout.word_size);
+        table.chunks_exact(word * if has_addends { 3 } else { 2 }).filter_map(move |entry| {
+            let (slot, info) = (layout.word(entry, 0)?, layout.word(entry, word)?);
+            let symbol = (info >> if word == 8 { 32 } else { 8 }) as usize;
+            let addend = layout.word(entry, 2 * word);
+            let target = match symbol {
+                0 => addend.or_else(|| self.word_at(slot)),
+                _ => (self.dynamic.symbols.get(symbol))
                     .filter(|symbol| symbol.st_shndx != 0)
                     .map(|symbol| symbol.st_value.wrapping_add(addend.unwrap_or(0))),
             };
-            Some(Relocation { slot: entry.r_offset, symbol: entry.r_sym, target })
+            Some(Relocation { slot, symbol, target })
         })
     }
 

@@ -11,6 +11,7 @@ pub mod names;
 mod object;
 mod plt;
 mod references;
+mod scan;
 mod symbols;
 mod unwind;
 

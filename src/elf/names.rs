@@ -55,9 +55,11 @@ pub fn parts(symbol: &str) -> Parts<'_> {
 }
 
 /// The symbol of the function that this is the rarely run part of.
-pub fn cold_parent(symbol: &str) -> Option<&str> {
-    let (parent, rest) = symbol.rsplit_once(".cold")?;
-    rest.bytes().all(|byte| byte == b'.' || byte.is_ascii_digit()).then_some(parent)
+pub fn cold_parent(symbol: &[u8]) -> Option<&[u8]> {
+    // clang numbers them.
+    let number =
+        symbol.iter().rev().take_while(|&&byte| byte == b'.' || byte.is_ascii_digit()).count();
+    symbol[..symbol.len() - number].strip_suffix(b".cold")
 }
 
 /// Whether gfortran may have made this symbol from a name that only debug data can tell.

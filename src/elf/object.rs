@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::cell::{OnceCell, RefCell};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::thread;
 
 use super::code::{self, Addressing, Instruction, Isa};
 use super::compression::expand_xz;
@@ -11,11 +12,15 @@ use super::debug_files::{DebugFile, Finder};
 use super::dwarf::Dwarf;
 use super::file::{ElfError, ElfFile, string_at};
 use super::plt::{Part, Plt, Stub};
-use super::references::References;
+use super::references::{References, page_key};
+use super::scan::Scan;
 use super::symbols::{Naming, SymbolId, Symbols};
 use super::unwind::UnwindRanges;
 use crate::bytes::Bytes;
 use crate::words::file_name;
+
+/// For less code than this, starting a thread costs more than it saves.
+const WORTH_A_THREAD: usize = 128 << 10;
 
 /// A stretch of code that gets a row of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +53,7 @@ pub struct Object<'a> {
     plt: OnceCell<Plt>,
     unwind: OnceCell<UnwindRanges<'a>>,
     dwarf: OnceCell<Option<Dwarf<'a>>>,
-    references: OnceCell<Option<References>>,
+    references: OnceCell<References>,
     problems: RefCell<Vec<String>>,
 }
 
@@ -203,15 +208,42 @@ impl<'a> Object<'a> {
                 )
             })
         };
-        references.escapes(entry)
-            || references.sites(entry).any(|site| !self.file.is_code(site))
+        references.pointers_to(entry).next().is_some()
             || Isa::of(&self.file) == Some(Isa::Aarch64)
-                && references.page_sites(entry).any(adds_low_bits)
+                && references.pointers_to(page_key(entry)).any(adds_low_bits)
     }
 
+    /// `None` before [`Self::scan_during`], and on a machine whose code we cannot read.
     pub fn references(&self) -> Option<&References> {
-        let scan = || Isa::of(&self.file).map(|isa| References::new(&self.file, self.bytes, isa));
-        self.references.get_or_init(scan).as_ref()
+        self.references.get()
+    }
+
+    /// Finds the references in all of the code, on a second thread while `work` runs on this one.
+    pub fn scan_during<T>(&self, work: impl FnOnce() -> T) -> T {
+        let Some(isa) = Isa::of(&self.file) else { return work() };
+        let scan = Scan::new(&self.file, self.bytes, isa);
+        thread::scope(|scope| {
+            let help = || {
+                // The decoder builds its tables at first use.
+                code::decode(isa, &[], 0, drop);
+                scan.work()
+            };
+            let is_large = scan.code_bytes() >= WORTH_A_THREAD;
+            let helper =
+                is_large.then(|| thread::Builder::new().spawn_scoped(scope, help).ok()).flatten();
+            let result = work();
+            let ours = scan.work();
+            let theirs = helper.and_then(|helper| {
+                helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            });
+            let _ = self.references.set(References(ours.into_iter().chain(theirs).collect()));
+            result
+        })
+    }
+
+    /// The stubs whose slots are filled at load time.
+    pub fn eager_stubs(&self) -> impl Iterator<Item = &Stub> {
+        self.plt().stubs.iter().filter(|stub| stub.is_eager)
     }
 
     fn plt(&self) -> &Plt {

@@ -85,12 +85,24 @@ impl Plt {
         }
     }
 
+    /// The number of stubs that start at or before `address`. Most are evenly spaced.
+    fn count_up_to(&self, address: u64) -> usize {
+        let guess =
+            self.stubs.first().map(|first| (address.wrapping_sub(first.start) / 16) as usize);
+        let is_right =
+            |&index: &usize| self.stubs.get(index).is_some_and(|stub| stub.start == address);
+        guess.filter(is_right).map_or_else(
+            || self.stubs.partition_point(|stub| stub.start <= address),
+            |index| index + 1,
+        )
+    }
+
     pub fn part_at(&self, address: u64) -> Option<Part> {
         let section = self.sections.iter().find(|section| section.contains(&address));
         if section.is_none() && !self.sections.is_empty() {
             return None;
         }
-        let after = self.stubs.partition_point(|stub| stub.start <= address);
+        let after = self.count_up_to(address);
         if let Some(index) = after.checked_sub(1).filter(|&at| address < self.stubs[at].end()) {
             return Some(Part::Stub(index));
         }

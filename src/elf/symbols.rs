@@ -35,6 +35,8 @@ struct Group {
     first: u32,
     /// The nearest earlier group that covers this one's start, or [`NONE`].
     enclosing: u32,
+    is_exported: bool,
+    is_ifunc: bool,
 }
 
 impl Group {
@@ -132,8 +134,17 @@ impl<'a> Symbols<'a> {
             }
             let size = entries.iter().map(|entry| entry.size).max().unwrap_or(0);
             // A symbol without a size inside a function is a label, unless it can be called.
-            if size > 0 || open == NONE || entries.iter().any(|entry| entry.is_exported) {
-                self.groups.push(Group { start, size, first, enclosing: open });
+            let is_exported = entries.iter().any(|entry| entry.is_exported);
+            if size > 0 || open == NONE || is_exported {
+                let is_ifunc = entries.iter().any(|entry| st_type(entry.info) == STT_GNU_IFUNC);
+                self.groups.push(Group {
+                    start,
+                    size,
+                    first,
+                    enclosing: open,
+                    is_exported,
+                    is_ifunc,
+                });
                 open = self.groups.len() as u32 - 1;
             }
             first += entries.len() as u32;
@@ -199,28 +210,34 @@ impl<'a> Symbols<'a> {
             .filter(|&(id, _)| self.is_exported(id) && !self.is_ifunc(id))
     }
 
-    fn entries_of(&self, id: SymbolId) -> impl Iterator<Item = &Entry> + Clone {
+    fn entries_of(&self, id: SymbolId) -> impl Iterator<Item = &Entry> {
         let group = &self.groups[id.index()];
         self.entries[group.first as usize..].iter().take_while(|entry| entry.start == group.start)
     }
 
     pub fn is_exported(&self, id: SymbolId) -> bool {
-        self.entries_of(id).any(|entry| entry.is_exported)
+        self.groups[id.index()].is_exported
     }
 
     /// An IFUNC's symbol marks its resolver, which picks the code that calls really reach.
     pub fn is_ifunc(&self, id: SymbolId) -> bool {
-        self.entries_of(id).any(|entry| st_type(entry.info) == STT_GNU_IFUNC)
+        self.groups[id.index()].is_ifunc
     }
 
     pub fn has_ifuncs(&self) -> bool {
-        self.entries.iter().any(|entry| st_type(entry.info) == STT_GNU_IFUNC)
+        self.groups.iter().any(|group| group.is_ifunc)
     }
 
     fn name(&self, entry: &Entry) -> &'a [u8] {
         let name = string_at(self.strings[entry.table as usize], entry.name as usize);
         // `f@@V2` is `f`.
         &name[..memchr::memchr(b'@', name).filter(|&at| at > 0).unwrap_or(name.len())]
+    }
+
+    /// The raw names of the local functions, with their addresses.
+    pub fn local_names(&self) -> impl Iterator<Item = (&'a [u8], u64)> {
+        let locals = self.entries.iter().filter(|entry| st_bind(entry.info) == STB_LOCAL);
+        locals.map(|entry| (self.name(entry), entry.start))
     }
 
     /// Every function's raw names, with its address.
@@ -238,7 +255,7 @@ impl<'a> Symbols<'a> {
         self.best_name(id, true).symbol
     }
 
-    fn best_name(&self, id: SymbolId, as_ifunc: bool) -> Naming<'a> {
+    fn best_name<'e>(&'e self, id: SymbolId, as_ifunc: bool) -> Naming<'a> {
         let size = self.groups[id.index()].size;
         let rank = |&(entry, name): &(&Entry, &'a [u8])| {
             (
@@ -252,8 +269,18 @@ impl<'a> Symbols<'a> {
             )
         };
         let named = self.entries_of(id).map(|entry| (entry, self.name(entry)));
-        let (best, symbol) = named.clone().min_by_key(rank).expect("a group has an entry");
-        let mut aliases: Vec<_> = named.map(|(_, name)| name).filter(|&n| n != symbol).collect();
+        let mut aliases = Vec::new();
+        // Most often all are one name, from both tables.
+        let better = |a: (&'e Entry, &'a [u8]), b: (&'e Entry, &'a [u8])| {
+            if a.1 == b.1 && a.0.is_exported != b.0.is_exported {
+                return if a.0.is_exported { a } else { b };
+            }
+            let (winner, loser) = if rank(&b) < rank(&a) { (b, a) } else { (a, b) };
+            aliases.push(loser.1);
+            winner
+        };
+        let (best, symbol) = named.reduce(better).expect("a group has an entry");
+        aliases.retain(|&alias| alias != symbol);
         aliases.sort_unstable();
         aliases.dedup();
         let unit = string_at(self.strings[best.table as usize], best.unit as usize);

@@ -74,6 +74,10 @@ impl<'w> Page<'w> {
     /// `value` must not be negative.
     #[inline]
     pub fn fixed(&mut self, value: f64, width: usize, decimals: usize) -> &mut Self {
+        // Most figures in a large call graph are zero.
+        if value == 0.0 && width >= decimals + 2 && decimals > 0 {
+            return self.spaces(width - decimals - 2).text(&"0.000000"[..decimals + 2]);
+        }
         let scaled = value * [1.0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6][decimals] + 0.5;
         if scaled >= 1e18 {
             return self.text(&format!("{value:width$.decimals$}"));

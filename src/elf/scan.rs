@@ -1,0 +1,208 @@
+//! The pass that finds [`References`]. Several threads can share it, piece by piece.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use goblin::elf::dynamic::{DT_FINI, DT_INIT, DT_PLTGOT};
+
+use super::code::{self, Addressing, Flow, Isa, Target};
+use super::file::ElfFile;
+use super::references::{Findings, Table, page_key};
+use super::unwind::offset_from;
+use crate::bytes::Bytes;
+
+/// Code is scanned, and its pages let go, in pieces of this size.
+const PIECE: u64 = 1 << 20;
+const LANES: usize = 64;
+/// Compiled code has about one call or long jump in this many bytes.
+const BYTES_PER_BRANCH: usize = 24;
+const BYTES_PER_POINTER: usize = 128;
+
+pub struct Scan<'f, 'a> {
+    file: &'f ElfFile<'a>,
+    bytes: &'f Bytes,
+    isa: Isa,
+    image: Range<u64>,
+    /// From the first instruction to the last.
+    code: Range<u64>,
+    pieces: Vec<Range<u64>>,
+    /// The next task. The first is the data, and the pieces follow.
+    next: AtomicUsize,
+}
+
+impl<'f, 'a> Scan<'f, 'a> {
+    pub fn new(file: &'f ElfFile<'a>, bytes: &'f Bytes, isa: Isa) -> Self {
+        let start = file.loads().map(|load| load.p_vaddr).min().unwrap_or(0);
+        let end = file.loads().map(|load| load.p_vaddr.saturating_add(load.p_memsz)).max();
+        let mut pieces = Vec::new();
+        for range in file.instruction_ranges() {
+            let end = range.start.saturating_add(file.bytes_in(range.clone()).len() as u64);
+            let starts = (range.start..end).step_by(PIECE as usize);
+            pieces.extend(starts.map(|start| start..end.min(start.saturating_add(PIECE))));
+        }
+        let code =
+            pieces.first().map_or(0, |first| first.start)..pieces.last().map_or(0, |last| last.end);
+        Self {
+            file,
+            bytes,
+            isa,
+            image: start..end.unwrap_or(0),
+            code,
+            pieces,
+            next: AtomicUsize::new(0),
+        }
+    }
+
+    pub fn code_bytes(&self) -> usize {
+        self.pieces
+            .iter()
+            .map(|piece| (piece.end - piece.start) as usize)
+            .sum::<usize>()
+            .min(self.bytes.len())
+    }
+
+    /// Takes tasks until none is left. `None` if others had taken them all.
+    pub fn work(&self) -> Option<Findings> {
+        let mut tasks = std::iter::repeat_with(|| self.next.fetch_add(1, Ordering::Relaxed))
+            .take_while(|&task| task <= self.pieces.len())
+            .peekable();
+        tasks.peek()?;
+        let table = |bytes_for_each| Table::new(&self.image, self.code_bytes() / bytes_for_each);
+        let mut found =
+            Findings { branches: table(BYTES_PER_BRANCH), pointers: table(BYTES_PER_POINTER) };
+        for task in tasks {
+            match task.checked_sub(1) {
+                Some(index) => self.scan_code(&self.pieces[index], &mut found),
+                None => self.scan_data(&mut found.pointers),
+            }
+            found.branches.link();
+            found.pointers.link();
+        }
+        Some(found)
+    }
+
+    fn scan_code(&self, piece: &Range<u64>, found: &mut Findings) {
+        match self.isa {
+            Isa::Aarch64 => self.scan_aarch64(piece, found),
+            Isa::X86_64 => self.scan_x86(piece, found),
+            Isa::I386 => {
+                self.scan_x86(piece, found);
+                self.scan_got_offsets(piece, &mut found.pointers);
+            }
+        }
+        if self.code_bytes() > 4 * PIECE as usize {
+            self.bytes.release(self.file.bytes_in(piece.clone()));
+        }
+    }
+
+    fn add_pointer(&self, pointers: &mut Table, target: u64, site: u64) {
+        if self.code.contains(&target) {
+            pointers.add(target, site);
+        }
+    }
+
+    fn scan_aarch64(&self, piece: &Range<u64>, found: &mut Findings) {
+        for (address, word) in code::words(self.file.bytes_in(piece.clone()), piece.start) {
+            if let Flow::Call(Target::Direct(target)) | Flow::Jump(Target::Direct(target)) =
+                code::aarch64_flow(word, address)
+            {
+                found.branches.add(target, address);
+            }
+            match code::aarch64_addressing(word, address) {
+                Some(Addressing::Whole(target)) => {
+                    self.add_pointer(&mut found.pointers, target, address)
+                }
+                Some(Addressing::Page(page)) if page < self.code.end => {
+                    found.pointers.add(page_key(page), address)
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Finds the opcodes that end in a 32-bit displacement. Short jumps are left to the caller,
+    /// who need only look near the target.
+    fn scan_x86(&self, piece: &Range<u64>, found: &mut Findings) {
+        // An opcode can begin before the piece, and its operand can end after it.
+        let before = piece.start.wrapping_sub(1);
+        let mut padded = [0; LANES + 5];
+        padded[0] = self.file.bytes_in(before..piece.start).first().copied().unwrap_or(0);
+        let bytes = self.file.bytes_in(piece.start..piece.end.saturating_add(4));
+        let length = (piece.end - piece.start) as usize;
+        for base in (0..length).step_by(LANES) {
+            let window = base.checked_sub(1).and_then(|at| bytes[at..].first_chunk());
+            let window = window.unwrap_or_else(|| {
+                let rest = &bytes[base..bytes.len().min(base + LANES + 4)];
+                padded[0] = base.checked_sub(1).map_or(padded[0], |at| bytes[at]);
+                padded[1..].fill(0);
+                padded[1..][..rest.len()].copy_from_slice(rest);
+                &padded
+            });
+            let mut hits = opcode_mask(window) & u64::MAX >> LANES.saturating_sub(length - base);
+            while hits != 0 {
+                let lane = hits.trailing_zeros() as usize % LANES;
+                hits &= hits - 1;
+                let operand = [2, 3, 4, 5].map(|byte| window[lane + byte]);
+                let site = piece.start + (base + lane) as u64;
+                let target = offset_from(site.wrapping_add(5), u32::from_le_bytes(operand));
+                if window[lane] == 0x8d && window[lane + 1] & 0xc7 == 0x05 {
+                    self.add_pointer(&mut found.pointers, target, site);
+                } else {
+                    found.branches.add(target, site);
+                }
+            }
+        }
+    }
+
+    /// i386 forms an address as `lea f@GOTOFF(%reg)`, with or without an index byte.
+    fn scan_got_offsets(&self, piece: &Range<u64>, pointers: &mut Table) {
+        let got = self.file.dynamic.get(DT_PLTGOT).unwrap_or(0);
+        let bytes = self.file.bytes_in(piece.start..piece.end.saturating_add(6));
+        for at in memchr::memchr_iter(0x8d, bytes) {
+            if let Some(&mode) = bytes.get(at + 1).filter(|&mode| mode >> 6 == 2)
+                && let Some(offset) =
+                    self.file.layout.u32(bytes, at + 2 + usize::from(mode & 7 == 4))
+            {
+                self.add_pointer(pointers, offset_from(got, offset), piece.start);
+            }
+        }
+    }
+
+    fn scan_data(&self, pointers: &mut Table) {
+        let file = self.file;
+        file.data_relocations(true).for_each(|relocation| {
+            relocation
+                .target
+                .inspect(|&target| self.add_pointer(pointers, target, relocation.slot));
+        });
+        let entries =
+            [Some(file.header.e_entry), file.dynamic.get(DT_INIT), file.dynamic.get(DT_FINI)];
+        entries.into_iter().flatten().for_each(|entry| self.add_pointer(pointers, entry, entry));
+        // At a fixed address a pointer needs no relocation: any four bytes could be one.
+        for load in file.loads().take(16).filter(|_| file.has_fixed_addresses()) {
+            let bytes = file.bytes_from(load.p_vaddr).unwrap_or_default();
+            for value in (0..bytes.len()).map_while(|at| file.layout.u32(bytes, at)) {
+                self.add_pointer(pointers, value.into(), value.into());
+            }
+        }
+    }
+}
+
+/// Bit `i` is set if `window[i + 1]` is the last byte before the displacement of a call, a jump or
+/// a `lea`. There are no branches here, so that it compiles to vector instructions.
+#[inline]
+fn opcode_mask(window: &[u8; LANES + 5]) -> u64 {
+    let mut flags = [0u8; LANES];
+    for (lane, flag) in flags.iter_mut().enumerate() {
+        let (first, second) = (window[lane], window[lane + 1]);
+        let call_or_jump = second & 0xfe == 0xe8;
+        let conditional = (first == 0x0f) & (second & 0xf0 == 0x80);
+        let through_slot = (first == 0xff) & ((second == 0x15) | (second == 0x25));
+        let lea = (first == 0x8d) & (second & 0xc7 == 0x05);
+        *flag = u8::from(call_or_jump | conditional | through_slot | lea);
+    }
+    // The product gathers the low bit of each of eight bytes in its top byte.
+    let gather =
+        |eight: &[u8; 8]| u64::from_le_bytes(*eight).wrapping_mul(0x0102_0408_1020_4080) >> 56;
+    flags.as_chunks().0.iter().rev().fold(0, |mask, eight| mask << 8 | gather(eight))
+}

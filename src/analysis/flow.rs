@@ -1,7 +1,6 @@
 //! Questions about calls and jumps, answered from one object's machine code.
 
-use std::cell::{OnceCell, RefCell};
-use std::rc::Rc;
+use std::cell::{OnceCell, Ref, RefCell};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -32,28 +31,51 @@ pub struct Candidate {
 
 pub struct ControlFlow<'r, 'a> {
     pub object: &'r Object<'a>,
-    /// The calls and jumps of each function that was decoded, by its start.
-    branches: RefCell<FxHashMap<u64, Rc<[Instruction]>>>,
+    /// By each function's start: how far it has been decoded, and its calls and jumps until there.
+    branches: RefCell<FxHashMap<u64, (u64, Vec<Instruction>)>>,
+    jumps: RefCell<FxHashMap<u64, Vec<(Code, bool)>>>,
     cold_parts: OnceCell<FxHashMap<u64, Code>>,
 }
 
 impl<'r, 'a> ControlFlow<'r, 'a> {
     pub fn new(object: &'r Object<'a>) -> Self {
-        Self { object, branches: RefCell::default(), cold_parts: OnceCell::new() }
+        Self {
+            object,
+            branches: RefCell::default(),
+            jumps: RefCell::default(),
+            cold_parts: OnceCell::new(),
+        }
     }
 
-    pub fn branches(&self, code: Code) -> Rc<[Instruction]> {
-        let decode = || {
-            let mut branches = Vec::new();
-            self.object.decode(code, |at| branches.extend((at.flow != Flow::Next).then_some(at)));
-            branches.into()
-        };
-        self.branches.borrow_mut().entry(code.start).or_insert_with(decode).clone()
+    pub fn branches(&self, code: Code) -> Vec<Instruction> {
+        self.branches_until(code, code.end).to_vec()
+    }
+
+    /// Decodes only as far as is needed for the instructions that start before `end`.
+    fn branches_until(&self, code: Code, end: u64) -> Ref<'_, [Instruction]> {
+        const LONGEST_INSTRUCTION: u64 = 15;
+        let mut all = self.branches.borrow_mut();
+        let (next, branches) = all.entry(code.start).or_insert((code.start, Vec::new()));
+        if *next < end {
+            let rest = Code {
+                start: *next,
+                end: code.end.min(end.saturating_add(LONGEST_INSTRUCTION)),
+                ..code
+            };
+            self.object.decode(rest, |instruction| {
+                if instruction.address < end {
+                    *next = instruction.end();
+                    branches.extend((instruction.flow != Flow::Next).then_some(instruction));
+                }
+            });
+        }
+        drop(all);
+        Ref::map(self.branches.borrow(), |all| &all[&code.start].1[..])
     }
 
     /// The call or jump in `code` that has a byte at `address`.
     fn branch_at(&self, code: Code, address: u64) -> Option<Instruction> {
-        let branches = self.branches(code);
+        let branches = self.branches_until(code, address.saturating_add(1));
         let position = branches.partition_point(|branch| branch.end() <= address);
         branches.get(position).copied().filter(|branch| branch.address <= address)
     }
@@ -170,11 +192,19 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
 
     /// The other functions that `function` jumps to, and whether through the PLT.
     fn jumps(&self, function: Code) -> Vec<(Code, bool)> {
+        self.jumps
+            .borrow_mut()
+            .entry(function.start)
+            .or_insert_with(|| self.find_jumps(function))
+            .clone()
+    }
+
+    fn find_jumps(&self, function: Code) -> Vec<(Code, bool)> {
         let (mut parts, mut jumps) = (vec![function], Vec::new());
         let mut next = 0;
         while let Some(&part) = parts.get(next) {
             next += 1;
-            for branch in self.branches(part).iter() {
+            for branch in self.branches(part) {
                 let Flow::Jump(Target::Direct(target)) = branch.flow else { continue };
                 if parts.iter().any(|part| (part.start..part.end).contains(&target)) {
                     continue;

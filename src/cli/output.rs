@@ -54,7 +54,10 @@ impl Output {
         super::signals::fail_on_file_size_limit();
         let mut is_read = true;
         let write = |file: &mut File| match report(file) {
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(is_read = false),
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => {
+                is_read = false;
+                Ok(())
+            }
             result => result,
         };
         match &self.path {

@@ -223,11 +223,7 @@ impl<'a> Object<'a> {
         let Some(isa) = Isa::of(&self.file) else { return work() };
         let scan = Scan::new(&self.file, self.bytes, isa);
         thread::scope(|scope| {
-            let help = || {
-                // The decoder builds its tables at first use.
-                code::decode(isa, &[], 0, drop);
-                scan.work()
-            };
+            let help = || scan.work();
             let is_large = scan.code_bytes() >= WORTH_A_THREAD;
             let helper =
                 is_large.then(|| thread::Builder::new().spawn_scoped(scope, help).ok()).flatten();

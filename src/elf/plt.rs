@@ -121,13 +121,23 @@ impl Plt {
     }
 }
 
+/// What `%ebx` holds in i386 code. That is `DT_PLTGOT`, except that mold uses the start of `.got`.
+pub fn got_base(file: &ElfFile) -> u64 {
+    // Only mold's header begins with `push %ecx`.
+    let is_mold = file
+        .section(".plt")
+        .and_then(|plt| plt.data)
+        .is_some_and(|header| matches!(header, [0xf3, 0x0f, 0x1e, 0xfb, 0x51, ..] | [0x51, ..]));
+    let got = file.section(".got").filter(|_| is_mold).map(|got| got.header.sh_addr);
+    got.or(file.dynamic.get(DT_PLTGOT)).unwrap_or(0)
+}
+
 struct Slots {
     lazy: Vec<Relocation>,
     /// Slots that are not where their position in `lazy` suggests, and whether they are eager.
     scattered: FxHashMap<u64, (Relocation, bool)>,
     lowest_lazy: u64,
     word_size: u64,
-    /// What `%ebx` holds in an i386 stub.
     got: u64,
 }
 
@@ -140,7 +150,7 @@ impl Slots {
             lazy,
             scattered: FxHashMap::default(),
             word_size: file.layout.word_size as u64,
-            got: file.dynamic.get(DT_PLTGOT).unwrap_or(0),
+            got: got_base(file),
         };
         for &relocation in &slots.lazy {
             if slots.in_order(relocation.slot).is_none() {

@@ -3,10 +3,11 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use goblin::elf::dynamic::{DT_FINI, DT_INIT, DT_PLTGOT};
+use goblin::elf::dynamic::{DT_FINI, DT_INIT};
 
 use super::code::{self, Addressing, Flow, Isa, Target};
 use super::file::ElfFile;
+use super::plt::got_base;
 use super::references::{Findings, Table, page_key};
 use super::unwind::offset_from;
 use crate::bytes::Bytes;
@@ -156,7 +157,7 @@ impl<'f, 'a> Scan<'f, 'a> {
 
     /// i386 forms an address as `lea f@GOTOFF(%reg)`, with or without an index byte.
     fn scan_got_offsets(&self, piece: &Range<u64>, pointers: &mut Table) {
-        let got = self.file.dynamic.get(DT_PLTGOT).unwrap_or(0);
+        let got = got_base(self.file);
         let bytes = self.file.bytes_in(piece.start..piece.end.saturating_add(6));
         for at in memchr::memchr_iter(0x8d, bytes) {
             if let Some(&mode) = bytes.get(at + 1).filter(|&mode| mode >> 6 == 2)

@@ -58,7 +58,7 @@ impl<'p> HotGraph<'p> {
             dropped.fold((0, 0), |(n, samples), f| (n + 1, samples + f.self_samples));
         let remark = (functions > 0 || edges.len() < all_edges).then(|| {
             format!(
-                "Left out: {} with {:.1}% of the samples, and {} between those shown.",
+                "Left out: {} with {:.1}% of the self time, and {} between those shown.",
                 count(functions, "function"),
                 profile.percent(samples as f64),
                 count((all_edges - edges.len()) as u64, "light call")
@@ -69,24 +69,49 @@ impl<'p> HotGraph<'p> {
 }
 
 fn hottest(profile: &Profile, most: usize) -> Vec<&Function> {
+    let interest = if profile.stacks.is_empty() {
+        interest_by_counts(profile)
+    } else {
+        interest_by_stacks(profile)
+    };
+    let mut nodes: Vec<_> = profile.functions.iter().collect();
+    nodes.sort_by(|a, b| interest[b.id].total_cmp(&interest[a.id]));
+    nodes.truncate(most);
+    nodes.sort_by(|a, b| b.total_samples.total_cmp(&a.total_samples));
+    nodes
+}
+
+/// A function's total. Totals do not pass around a cycle, so its entries and the callers of its hot
+/// members get some credit too, or the picture would fall apart there.
+fn interest_by_counts(profile: &Profile) -> Vec<f64> {
+    const STEPS_UP: usize = 3;
+    let mut interest: Vec<_> =
+        profile.functions.iter().map(|function| function.total_samples).collect();
+    let into_cycles =
+        || profile.calls.iter().filter(|call| profile.functions[call.callee].cycle.is_some());
+    into_cycles().for_each(|call| interest[call.callee] = interest[call.callee].max(call.samples));
+    for call in (0..STEPS_UP).flat_map(|_| into_cycles()) {
+        if let (Some(caller), Some(calls @ 1..)) =
+            (call.caller, profile.functions[call.callee].calls)
+        {
+            let share = (call.weight / calls as f64).min(1.0);
+            interest[caller] = interest[caller].max(0.9 * share * interest[call.callee]);
+        }
+    }
+    interest
+}
+
+/// Real stacks can bridge a gap, so functions that only hand their time on to one callee give way
+/// to those where it is spent or divides.
+fn interest_by_stacks(profile: &Profile) -> Vec<f64> {
     let mut largest_call = vec![0.0f64; profile.functions.len()];
     for call in profile.calls.iter().filter(|call| !call.is_recursive()) {
         call.caller
             .inspect(|&caller| largest_call[caller] = largest_call[caller].max(call.samples));
     }
-    // Real stacks can bridge a gap, so functions that only hand their time on to one callee give
-    // way to those where it is spent or divides.
-    let interest = |function: &Function| match profile.stacks.is_empty() {
-        true => function.total_samples,
-        false => {
-            function.total_samples - 0.99 * largest_call[function.id] + function.self_samples as f64
-        }
-    };
-    let mut nodes: Vec<_> = profile.functions.iter().collect();
-    nodes.sort_by(|a, b| interest(b).total_cmp(&interest(a)));
-    nodes.truncate(most);
-    nodes.sort_by(|a, b| b.total_samples.total_cmp(&a.total_samples));
-    nodes
+    let interest =
+        |f: &Function| f.total_samples - 0.99 * largest_call[f.id] + f.self_samples as f64;
+    profile.functions.iter().map(interest).collect()
 }
 
 fn edges(profile: &Profile, is_drawn: &[bool]) -> Vec<Edge> {

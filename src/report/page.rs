@@ -1,10 +1,13 @@
 //! Columns of text and numbers, without the cost of `write!` on hundreds of thousands of lines.
 
 use std::io::{self, Write};
+use std::sync::mpsc;
+use std::thread;
 
 use anstyle::{AnsiColor, Style};
 
 const BUFFER: usize = 1 << 16;
+const BATCH: usize = 256;
 
 pub const BOLD: Style = Style::new().bold();
 pub const DIM: Style = Style::new().dimmed();
@@ -29,7 +32,7 @@ pub struct Page<'w> {
 
 impl<'w> Page<'w> {
     pub fn new(out: &'w mut dyn Write, colour: bool) -> Self {
-        Self { buffer: Vec::with_capacity(2 * BUFFER), out, colour, style: Style::new() }
+        Self { buffer: Vec::with_capacity(BUFFER + 4096), out, colour, style: Style::new() }
     }
 
     /// Applies until the next style or the end of the line.
@@ -123,6 +126,37 @@ impl<'w> Page<'w> {
     pub fn heading(&mut self, text: &str) -> io::Result<()> {
         self.style(BOLD).line(text)?;
         self.end()
+    }
+
+    /// Writes each of `items` with its position. If they are many, a second thread formats half.
+    pub fn in_parallel<T: Sync>(
+        &mut self,
+        items: &[T],
+        write: impl Fn(&mut Page, usize, &T) -> io::Result<()> + Sync,
+    ) -> io::Result<()> {
+        let write_batch = |page: &mut Page, batch: usize| {
+            let positions = batch * BATCH..items.len().min((batch + 1) * BATCH);
+            positions.into_iter().try_for_each(|position| write(page, position, &items[position]))
+        };
+        let (batches, colour) = (items.len().div_ceil(BATCH), self.colour);
+        thread::scope(|scope| {
+            let (sender, receiver) = mpsc::sync_channel(2);
+            let help = move || {
+                (1..batches).step_by(2).try_for_each(|batch| {
+                    let mut text = Vec::new();
+                    let mut page = Page::new(&mut text, colour);
+                    write_batch(&mut page, batch).and_then(|()| page.flush()).ok()?;
+                    sender.send(text).ok()
+                })
+            };
+            let has_help = batches > 2 && thread::Builder::new().spawn_scoped(scope, help).is_ok();
+            (0..batches).try_for_each(|batch| {
+                match (has_help && batch % 2 == 1).then(|| receiver.recv()) {
+                    Some(Ok(text)) => self.flush().and_then(|()| self.out.write_all(&text)),
+                    _ => write_batch(self, batch),
+                }
+            })
+        })
     }
 
     pub fn flush(&mut self) -> io::Result<()> {

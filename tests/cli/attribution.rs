@@ -109,7 +109,9 @@ fn check_stubs(compile: &str, objdump: &str) {
     let mut expected = BTreeMap::new();
     for (samples, (address, label)) in (1..).zip(labels) {
         let name = label.replace("$pltgot", "@plt").replace("$plt", "@plt");
-        if name.ends_with("@plt") && !name.starts_with('*') {
+        // mold names its stubs itself, and on i386 objdump's guesses at the rest are wrong.
+        let is_sure = label.contains('$') || !compile.ends_with("mold");
+        if name.ends_with("@plt") && !name.starts_with('*') && is_sure {
             plant.samples(hex(address), samples).samples(hex(address) + 4, samples);
             expected.insert(name, 2 * u64::from(samples));
         }

@@ -129,10 +129,17 @@ fn the_same_holds_for_aarch64() {
 }
 
 #[test]
-#[ignore = "needs a cross compiler"]
+#[ignore = "needs a cross compiler and mold"]
 fn i386_pointers_stop_time_too() {
+    ["bfd", "mold"].into_iter().for_each(check_i386);
+}
+
+fn check_i386(linker: &str) {
     let dir = Dir::new();
-    dir.sh("i686-linux-gnu-gcc -O2 -fPIC -shared $T/callers.c -o libx.so");
+    dir.sh("ln -s $(command -v ld.mold) .");
+    dir.sh(&format!(
+        "i686-linux-gnu-gcc -B. -fuse-ld={linker} -O2 -fPIC -shared $T/callers.c -o libx.so"
+    ));
     let mut plant = Plant::new(&dir, "libx.so");
     for name in ["only_leaf", "has_two_callers", "address_taken", "in_table"] {
         plant.samples(dir.symbol("libx.so", name).start, 10);

@@ -87,7 +87,7 @@ fn a_caller_is_found_though_its_address_was_rounded() {
     let dir = Dir::new();
     // Unaligned and without mcount's prologue, most callers start within the bucket of their call.
     let padding = r#"__asm__ volatile(".rept 12; nop; .endr")"#;
-    let caller = |n| format!("int c{n}(int x) {{ x = leaf(x); {padding}; return x + 1; }}\n");
+    let caller = |n| format!("int c{n}(int x) {{ x = leaf(x); {padding}; return x + {n} + 2; }}\n");
     let calls: String =
         (0..16).map(|n| format!("for (int i = 0; i <= {n}; i++) sink += c{n}(i);")).collect();
     let callers: String = (0..16).map(caller).collect();

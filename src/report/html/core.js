@@ -24,7 +24,7 @@
  * @typedef {{id: number, label: string, x: number, y: number, width: number, height: number}} PictureNode
  * @typedef {{caller: number, callee: number, kind: string, count: ?number, percent: number, path: string, reversed: boolean}} PictureEdge
  * @typedef {{nodes: PictureNode[], edges: PictureEdge[], remark: ?string}} Picture
- * @typedef {object} Report
+ * @typedef {object} ReportData
  * @property {string} source
  * @property {string} inclusive
  * @property {string} howKnown
@@ -47,7 +47,7 @@ function byId(id) {
   return /** @type {HTMLElement} */ (document.getElementById(id));
 }
 
-/** @type {Report} */
+/** @type {ReportData} */
 const report = JSON.parse(byId("data").textContent ?? "");
 
 /** `fn` is the selected function, and `zoom` the flame box that fills the width. -1 is none. */
@@ -136,8 +136,8 @@ function seconds(samples) {
 function callCount(row) {
   if (row.calls === undefined) return "";
   const count = row.calls.toLocaleString("en");
-  if (row.doubt === "lower-bound") return `≥ ${count}`;
-  return row.exact ? count : `${count} ?`;
+  if (row.doubt) return `${count}${row.doubt === "lower-bound" ? "+" : "*"}`;
+  return row.exact ? count : `${count}?`;
 }
 
 /** @param {number | undefined} object */
@@ -165,8 +165,8 @@ const objectShares = (() => {
  */
 function paint(target, object) {
   const rank = object === undefined ? -1 : objectShares.findIndex(([known]) => known === object);
-  const hue = [26, 172, 268, 48, 338, 110, 196][rank];
-  target.style.setProperty("--hue", String(hue ?? 220));
-  if (hue === undefined) target.style.setProperty("--chroma", "10%");
+  const hue = [55, 190, 305, 95, 5, 145, 235][rank];
+  target.style.setProperty("--hue", String(hue ?? 260));
+  if (hue === undefined) target.style.setProperty("--chroma", "0.015");
   return target;
 }

@@ -15,7 +15,7 @@ function figure(title, value, aside = "") {
  * @param {Call} call
  * @param {?number} other the function at the call's other end
  */
-function callRow([, , count, samples, origin], other) {
+function callRow([caller, callee, count, samples, origin], other) {
   /** @type {Record<string, string>} */
   const origins = { tail: "tail call", inferred: "inferred", possible: "possible caller" };
   const calls = count === null ? "" : `${count.toLocaleString("en")} ${count === 1 ? "call" : "calls"}`;
@@ -29,7 +29,10 @@ function callRow([, , count, samples, origin], other) {
     };
     name.replaceChildren(link);
   }
-  const time = origin === "possible" ? element("td", "muted", "?") : meter(samples);
+  // Counts pass no time around a cycle.
+  const { cycle } = report.functions[callee];
+  const isCircular = caller === callee || (origin !== "sampled" && cycle && cycle === report.functions[caller ?? -1]?.cycle);
+  const time = origin === "possible" || isCircular ? element("td", "muted", isCircular ? "recursive" : "?") : meter(samples);
   const how = element("td", "muted", [calls, origins[origin]].filter(Boolean).join(", "));
   time.style.width = "76px";
   how.style.width = calls || origins[origin] ? "28%" : "0";

@@ -54,7 +54,7 @@ function startFlame() {
       box.style.left = `${(100 * (start - left)) / width}%`;
       box.style.width = `${(100 * (end - start)) / width}%`;
       box.style.top = `${depth * rowHeight}px`;
-      box.style.setProperty("--shade", `${((name.length * 7 + name.charCodeAt(name.length - 1)) % 11) - 5}%`);
+      box.style.setProperty("--shade", `${((name.length * 7 + name.charCodeAt(name.length - 1)) % 7) - 3}%`);
       box.title = `${name}\n${percent(samples)}, ${seconds(samples)}`;
       box.onclick = () => choose(index);
       drawn.set(index, box);
@@ -63,7 +63,7 @@ function startFlame() {
     });
     boxes.style.height = `${rows * rowHeight}px`;
     view.replaceChildren(rows ? boxes : element("p", "muted", "There are no samples to draw."));
-    view.scrollTop = (Math.max(zoomDepth, trunkDepth(width)) - 3) * rowHeight;
+    view.scrollTop = (Math.max(zoomDepth, trunkDepth(width)) - 2.5) * rowHeight;
     if (!drawn.has(cursor)) cursor = Math.max(0, state.zoom);
   }
 

@@ -76,7 +76,10 @@ function startGraph() {
     [width, height] = [box.width + 2 * margin, box.height + 2 * margin];
     picture.setAttribute("viewBox", `${box.x - margin} ${box.y - margin} ${width} ${height}`);
     zoom(Math.max(0.7, Math.min(1, (view.clientWidth - 20) / width)));
-    view.scrollLeft = (view.scrollWidth - view.clientWidth) / 2;
+    const hottest = report.graph.nodes[0];
+    if (!hottest) return;
+    view.scrollLeft = (hottest.x + hottest.width / 2 - box.x) * scale - view.clientWidth / 2;
+    view.scrollTop = (hottest.y - box.y) * scale - view.clientHeight / 2;
   }
 
   byId("graph-in").onclick = () => zoom(scale * 1.25);

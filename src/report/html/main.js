@@ -17,13 +17,14 @@ function drawSummary() {
 
 function drawObjects() {
   if (objectShares.length < 2) return;
-  const parts = objectShares.filter(([, samples]) => samples > 0).map(([object, samples]) => {
+  const sampled = objectShares.filter(([, samples]) => samples > report.totalSamples / 2000);
+  const parts = sampled.map(([object, samples]) => {
     const part = paint(element("span", ""), object);
     part.style.flexGrow = String(samples);
     part.title = `${objectName(object)} ${percent(samples)}`;
     return part;
   });
-  const keys = objectShares.slice(0, 7).map(([object, samples]) =>
+  const keys = sampled.slice(0, 7).map(([object, samples]) =>
     element("span", "key", paint(element("span", "swatch"), object), objectName(object), element("small", "", percent(samples))));
   byId("objects").append(element("div", "shares", ...parts), ...keys);
 }

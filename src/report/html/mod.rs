@@ -43,7 +43,7 @@ pub fn write(profile: &Profile, style: Style, out: &mut dyn Write) -> io::Result
     Ok(())
 }
 
-/// The `Report` that `core.js` describes.
+/// The `ReportData` that `core.js` describes.
 fn data(profile: &Profile, style: Style) -> Value {
     let notes = profile
         .notes

@@ -41,6 +41,8 @@ struct Graph<'p> {
     names: Vec<Cow<'p, str>>,
     indices: Vec<u32>,
     outside_index: u32,
+    incoming: CallIndex,
+    outgoing: CallIndex,
 }
 
 pub fn write(profile: &Profile, page: &mut Page) -> io::Result<()> {
@@ -57,47 +59,9 @@ pub fn write(profile: &Profile, page: &mut Page) -> io::Result<()> {
         page.end()?;
     }
     page.line("index % time    self  children    called     name")?;
-    let (incoming, outgoing) = (CallIndex::by_callee(profile), CallIndex::by_caller(profile));
-    let mut calls = Vec::new();
-    for (index, entry) in (1..).zip(entries) {
-        match entry {
-            Entry::Cycle(cycle) => graph.cycle_entry(page, index, cycle)?,
-            Entry::Outside => {
-                calls.extend(profile.calls.iter().filter(|call| call.caller.is_none()));
-                graph.callers(page, &mut Vec::new())?;
-                graph.primary(
-                    page,
-                    index,
-                    0.0,
-                    calls.iter().map(|call| call.samples).sum(),
-                    (None, None),
-                );
-                graph.name(page, None, "")?;
-                graph.callees(page, &mut calls)?;
-            }
-            Entry::Function(id) => {
-                let function = &profile.functions[id];
-                calls.extend(incoming.of(id).map(|call| &profile.calls[call]));
-                graph.callers(page, &mut calls)?;
-                graph.primary(
-                    page,
-                    index,
-                    function.self_samples as f64,
-                    function.children_samples(),
-                    counts(function),
-                );
-                graph.name(page, Some(id), "")?;
-                calls.extend(
-                    outgoing
-                        .of(id)
-                        .map(|call| &profile.calls[call])
-                        .filter(|c| !c.is_only_possible()),
-                );
-                graph.callees(page, &mut calls)?;
-            }
-        }
-        page.line(RULE)?;
-    }
+    page.in_parallel(&entries, |page, position, &entry| {
+        graph.entry(page, position as u32 + 1, entry)
+    })?;
     // A form feed ends the graph for gprof2dot.
     page.line("\x0c")?;
     legend(profile, page)
@@ -159,7 +123,17 @@ impl<'p> Graph<'p> {
         }
         let names = profile.functions.iter().map(Function::label).collect();
         let indices = vec![0; profile.functions.len()];
-        Self { profile, decimals: decimals(profile), cycles, names, indices, outside_index: 0 }
+        let (incoming, outgoing) = (CallIndex::by_callee(profile), CallIndex::by_caller(profile));
+        Self {
+            profile,
+            decimals: decimals(profile),
+            cycles,
+            names,
+            indices,
+            outside_index: 0,
+            incoming,
+            outgoing,
+        }
     }
 
     /// The entries by total time. As in gprof, ties go to cycles, then to names without a leading
@@ -193,6 +167,47 @@ impl<'p> Graph<'p> {
             }
         }
         entries.into_iter().map(|(.., entry)| entry).collect()
+    }
+
+    fn entry(&self, page: &mut Page, index: u32, entry: Entry) -> io::Result<()> {
+        let all = &self.profile.calls;
+        let mut calls = Vec::new();
+        match entry {
+            Entry::Cycle(cycle) => self.cycle_entry(page, index, cycle)?,
+            Entry::Outside => {
+                self.callers(page, &mut calls)?;
+                calls.extend(all.iter().filter(|call| call.caller.is_none()));
+                self.primary(
+                    page,
+                    index,
+                    0.0,
+                    calls.iter().map(|call| call.samples).sum(),
+                    (None, None),
+                );
+                self.name(page, None, "")?;
+            }
+            Entry::Function(id) => {
+                let function = &self.profile.functions[id];
+                calls.extend(self.incoming.of(id).map(|call| &all[call]));
+                self.callers(page, &mut calls)?;
+                self.primary(
+                    page,
+                    index,
+                    function.self_samples as f64,
+                    function.children_samples(),
+                    counts(function),
+                );
+                self.name(page, Some(id), "")?;
+                calls.extend(
+                    self.outgoing
+                        .of(id)
+                        .map(|call| &all[call])
+                        .filter(|call| !call.is_only_possible()),
+                );
+            }
+        }
+        self.callees(page, &mut calls)?;
+        page.line(RULE)
     }
 
     fn stays_within(&self, call: &Call) -> bool {

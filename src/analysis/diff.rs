@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::naming::{self, Names};
-use super::{fold, narrow};
-use crate::analysis::Narrowing;
-use crate::error::Result;
+use super::narrow::Narrowing;
+use super::{clones, fold, narrow};
+use crate::error::{Error, Result};
 use crate::model::{
     Change, Diff, Figures, Function, FunctionId, FunctionKind, Note, NoteKind, Presence, Profile,
     SCHEMA,
@@ -20,8 +20,15 @@ const SIGNIFICANT: f64 = 3.0;
 
 pub fn diff(mut old: Profile, mut new: Profile, narrowing: &Narrowing) -> Result<Diff> {
     let notes = notes(&old, &new);
+    // Nothing compared with nothing would pass any threshold.
+    if let Some(focus) = &narrowing.focus
+        && [&old, &new].iter().all(|profile| !narrow::matching(profile, focus).contains(&true))
+    {
+        return Err(Error::new(format!("--focus {focus}: no function in either profile matches"))
+            .advise("`soprof -p` lists a profile's functions."));
+    }
     for profile in [&mut old, &mut new] {
-        fold::merge_clones(profile);
+        clones::merge(profile);
         narrow::apply(profile, &Narrowing { top: None, ..narrowing.clone() })?;
     }
     let [old_keys, new_keys] = keys([&old, &new]);
@@ -128,8 +135,9 @@ fn keys(profiles: [&Profile; 2]) -> [Vec<String>; 2] {
         }
     };
     let mut keys = profiles.map(|p| p.functions.iter().map(|f| key(p, f)).collect::<Vec<_>>());
-    let by_unit =
-        |_: &Profile, f: &Function| f.unit.as_deref().map(base_name).unwrap_or_default().to_owned();
+    let by_unit = |_: &Profile, f: &Function| {
+        f.unit.as_deref().map(base_name).or(naming::plain_alias(f)).unwrap_or_default().to_owned()
+    };
     for qualifier in [&object_name as &dyn Fn(&Profile, &Function) -> String, &by_unit] {
         let mut ambiguous = FxHashSet::default();
         for (profile, keys) in profiles.iter().zip(&keys) {
@@ -183,12 +191,17 @@ fn notes(old: &Profile, new: &Profile) -> Vec<Note> {
             }
         }
     }
+    let has_inlined =
+        |profile: &Profile| profile.functions.iter().any(|f| f.kind == FunctionKind::Inlined);
     let cause = if old.source != new.source {
         format!(
             "The old profile is {} and the new one {}, which see different time.",
             old.source.description(),
             new.source.description()
         )
+    } else if has_inlined(old) != has_inlined(new) {
+        "Only one report has rows for inlined functions, which takes self time from the real ones."
+            .into()
     } else if old.omitted_functions > 0 || new.omitted_functions > 0 {
         "A report was narrowed when it was saved, so a function that seems new or vanished may only have been left out.".into()
     } else {

@@ -1,10 +1,7 @@
-//! Joins rows: clones into the function that they were made from, and equal calls into one.
-
-use rustc_hash::FxHashMap;
+//! Joins rows into one, and equal calls into one.
 
 use super::{order, totals};
-use crate::elf::names;
-use crate::model::{CallIndex, Function, FunctionId, FunctionKind, Profile};
+use crate::model::{CallIndex, FunctionId, Profile};
 
 /// Leaves one call for each caller and callee, where the first of them stood.
 pub fn join_calls(profile: &mut Profile) {
@@ -44,49 +41,6 @@ pub fn count_calls(profile: &mut Profile) {
         match call.is_recursive() {
             true => callee.recursive_calls = call.count.unwrap_or(0),
             false => callee.calls = add(callee.calls, call.count),
-        }
-    }
-}
-
-pub fn merge_clones(profile: &mut Profile) {
-    let mut families: FxHashMap<_, Vec<&Function>> = FxHashMap::default();
-    for function in profile.functions.iter().filter(|f| f.kind == FunctionKind::Function) {
-        if let Some(symbol) = &function.symbol {
-            let original = names::parts(symbol).original;
-            families.entry((function.object, original)).or_default().push(function);
-            // A clone is named after one of the function's symbols, not always the best known.
-            for alias in function.aliases.iter().filter(|alias| !alias.contains('.')) {
-                families.entry((function.object, alias)).or_default().push(function);
-            }
-        }
-    }
-    let is_clone =
-        |f: &Function| f.symbol.as_deref().is_some_and(|s| names::parts(s).clone.is_some());
-    let mut into: Vec<_> = profile.ids().collect();
-    for family in families.values() {
-        for clone in family.iter().filter(|f| is_clone(f)) {
-            let is_kin = |other: &Function| match (&clone.file, &other.file) {
-                (Some(ours), Some(theirs)) if ours != theirs => false,
-                _ => other.unit.is_none() || clone.unit.is_none() || other.unit == clone.unit,
-            };
-            // A static function of the same file is closer kin than an exported one.
-            let kin = family
-                .iter()
-                .filter(|other| is_kin(other) && (!is_clone(other) || other.unit == clone.unit));
-            let head =
-                kin.min_by_key(|other| (is_clone(other), other.unit != clone.unit, other.address));
-            into[clone.id] = head.map_or(clone.id, |head| head.id);
-        }
-    }
-    for id in profile.ids() {
-        into[id] = into[into[id]];
-    }
-    merge(profile, &into);
-    for function in &mut profile.functions {
-        if let Some(symbol) =
-            function.symbol.as_mut().filter(|_| function.kind == FunctionKind::Function)
-        {
-            symbol.truncate(names::parts(symbol).original.len());
         }
     }
 }

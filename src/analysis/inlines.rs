@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use super::lines::{Instructions, object_of, remap};
 use super::rows::CallSites;
 use super::{Detail, Located, totals};
-use crate::elf::{Dwarf, SourceFrame, names};
+use crate::elf::{Dwarf, SourceFrame};
 use crate::model::{Function, FunctionId, FunctionKind, Inclusive, Profile};
 
 pub fn expand(profile: &mut Profile, objects: &[Located], call_sites: &CallSites, detail: &Detail) {
@@ -39,33 +39,36 @@ pub fn expand(profile: &mut Profile, objects: &[Located], call_sites: &CallSites
     }
 }
 
-struct Inlined<'d, 'a> {
+struct Inlined<'d> {
     detail: &'d Detail,
     /// By object, name and declaration, so that all copies of a function share a row.
-    rows: FxHashMap<Identity<'a>, FunctionId>,
+    rows: FxHashMap<Identity, FunctionId>,
 }
 
-type Identity<'a> = (usize, Option<&'a [u8]>, (Option<String>, Option<u32>));
+type Identity = (usize, Option<String>, Option<String>, Option<u32>);
 
-impl<'a> Inlined<'_, 'a> {
+impl Inlined<'_> {
     /// The rows of the functions inlined at `address`, innermost first.
     fn chain(
         &mut self,
         functions: &mut Vec<Function>,
         object: usize,
-        dwarf: &Dwarf<'a>,
+        dwarf: &Dwarf,
         address: u64,
     ) -> Vec<FunctionId> {
         let mut frames = dwarf.frames(address);
         frames.pop();
-        let row = |frame: &SourceFrame<'a>| {
+        let row = |frame: &SourceFrame| {
             let (file, line) = dwarf.declaration(address, frame);
-            *self.rows.entry((object, frame.name, (file.clone(), line))).or_insert_with(|| {
+            let symbol = frame.name.map(|name| String::from_utf8_lossy(name).into_owned());
+            // g++ gives no linkage name to lambdas and other local functions.
+            let is_mangled = symbol
+                .as_ref()
+                .is_some_and(|symbol| symbol.starts_with("_Z") || symbol.starts_with("_R"));
+            let source_name = if is_mangled { None } else { dwarf.scoped_name(address, frame) };
+            let identity = (object, source_name.clone().or(symbol.clone()), file.clone(), line);
+            *self.rows.entry(identity).or_insert_with(|| {
                 let id = FunctionId::new(functions.len());
-                let symbol = frame.name.map(|name| String::from_utf8_lossy(name).into_owned());
-                let is_mangled = symbol.as_deref().is_some_and(|s| names::demangle(s, false) != s);
-                let source_name =
-                    if is_mangled { None } else { dwarf.fortran_name(address, frame) };
                 functions.push(Function {
                     id,
                     kind: FunctionKind::Inlined,

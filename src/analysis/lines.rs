@@ -64,7 +64,7 @@ pub fn locate(profile: &mut Profile, objects: &[Located], call_sites: &CallSites
         let Some(dwarf) = object_of(objects, function).and_then(Object::dwarf) else { continue };
         let Some(frame) = dwarf.frames(address).pop() else { continue };
         if may_be_fortran {
-            function.source_name = dwarf.fortran_name(address, &frame).map(String::into_boxed_str);
+            function.source_name = dwarf.scoped_name(address, &frame).map(String::into_boxed_str);
         }
         if wants_locations {
             let (file, line) = match dwarf.declaration(address, &frame) {

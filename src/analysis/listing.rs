@@ -171,7 +171,9 @@ fn read_source(path: &str, object: &Object, remarks: &mut Vec<String>) -> Option
         return None;
     };
     let modified = |path: &Path| path.metadata().and_then(|file| file.modified()).ok();
-    if modified(place).zip(modified(&object.location)).is_some_and(|(source, built)| source > built)
+    if modified(place)
+        .zip(object.built.or_else(|| modified(&object.location)))
+        .is_some_and(|(source, built)| source > built)
     {
         remarks
             .push(format!("{path} is newer than {}, so its lines may have moved.", object.name()));

@@ -6,6 +6,7 @@
 
 mod arcs;
 mod callers;
+mod clones;
 mod diff;
 mod fit;
 mod flow;
@@ -151,7 +152,7 @@ pub fn reshape(mut profile: Profile, detail: &Detail) -> Result<Profile> {
 
 fn shape(profile: &mut Profile, detail: &Detail, names: Option<Names>) -> Result<()> {
     if detail.merge_clones {
-        fold::merge_clones(profile);
+        clones::merge(profile);
     }
     if let Some(names) = names {
         naming::name_all(profile, names);

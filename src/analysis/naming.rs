@@ -39,6 +39,33 @@ pub fn of_code(object: &Object, code: Code) -> String {
     }
 }
 
+/// The source functions that a compiler or linker may have folded into this row. Exported aliases
+/// and those with underscores are other names for one function, given on purpose.
+pub fn folded_together(function: &Function) -> Vec<String> {
+    let is_own_function = |stem: &&str| {
+        stem.starts_with("_Z")
+            || stem.starts_with("_R")
+            || function.unit.is_some() && !stem.starts_with('_')
+    };
+    let symbols =
+        function.symbol.iter().chain(&function.aliases).filter(|_| !function.aliases.is_empty());
+    let mut distinct: Vec<String> = Vec::new();
+    for stem in symbols.take(16).map(|symbol| names::parts(symbol).stem).filter(is_own_function) {
+        let name = names::demangle(stem, false).into_owned();
+        distinct.extend((!distinct.contains(&name)).then_some(name));
+    }
+    distinct
+}
+
+/// An alias that tells versions of one symbol apart, such as `work_v1`.
+pub fn plain_alias(function: &Function) -> Option<&str> {
+    function
+        .aliases
+        .iter()
+        .map(String::as_str)
+        .find(|alias| !alias.starts_with("_Z") && !alias.contains('.'))
+}
+
 fn of_symbol<'s>(symbol: &'s str, source_name: Option<&'s str>, names: Names) -> Cow<'s, str> {
     if names == Names::Raw {
         return symbol.into();
@@ -60,10 +87,11 @@ pub fn name_all(profile: &mut Profile, names: Names) {
     if names == Names::Short {
         alike = tell_apart(profile, alike, |_, function| Some(plain(function, Names::Full).into()));
     }
-    let qualifiers: [fn(&Profile, &Function) -> Option<String>; 6] = [
+    let qualifiers: [fn(&Profile, &Function) -> Option<String>; 7] = [
         |_, function| (function.kind == FunctionKind::Inlined).then(|| "inlined".into()),
         |profile, function| Some(profile.object_name(function).into()),
         |_, function| function.unit.as_deref().map(|unit| base_name(unit).into()),
+        |_, function| plain_alias(function).map(str::to_owned),
         |_, function| match function.address {
             Some(address) => Some(format!("{address:#x}")),
             None => Some(format!("{}:{}", base_name(function.file.as_ref()?), function.line?)),

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::{fold, order, totals};
 use crate::error::{Error, Result};
-use crate::model::{Call, CallIndex, FunctionId, Origin, Profile, Stack, apportion};
+use crate::model::{Call, CallIndex, FunctionId, FunctionKind, Origin, Profile, Stack, apportion};
 use crate::words::{base_name, is_library_name, list};
 
 #[derive(Clone, Debug, Default)]
@@ -145,7 +145,7 @@ fn hide_in_calls(profile: &mut Profile, is_hidden: &[bool]) {
     }
     for hidden in profile.ids().filter(|&id| is_hidden[id]) {
         let mut heirs: Vec<_> = std::mem::take(&mut callers[hidden]).into_iter().collect();
-        heirs.sort_by_key(|&(heir, _)| heir);
+        heirs.sort_by_key(|&(heir, _)| heir.map(|heir| &profile.functions[heir].name));
         let weights: Vec<f64> = heirs.iter().map(|&(_, weight)| weight).collect();
         let samples = std::mem::take(&mut profile.functions[hidden].self_samples);
         for (&(heir, _), part) in heirs.iter().zip(apportion(samples, &weights)) {
@@ -167,7 +167,9 @@ fn hide_in_calls(profile: &mut Profile, is_hidden: &[bool]) {
     for (callee, callers) in profile.ids().zip(callers) {
         let mut callers: Vec<_> = callers.into_iter().collect();
         callers.sort_by_key(|&(caller, _)| caller);
-        let inherited = |(caller, weight)| Call::new(caller, callee, Origin::Inferred, weight);
+        let is_inlined = profile.functions[callee].kind == FunctionKind::Inlined;
+        let origin = if is_inlined { Origin::Sampled } else { Origin::Inferred };
+        let inherited = |(caller, weight)| Call::new(caller, callee, origin, weight);
         profile.calls.extend(callers.into_iter().map(inherited));
     }
     fold::join_calls(profile);

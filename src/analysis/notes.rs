@@ -1,7 +1,7 @@
 //! What is missing from a profile as a whole, and what to do about it.
 //! Faults of single arcs or files are noted where they are found.
 
-use super::{Detail, Lines, Located};
+use super::{Detail, Lines, Located, naming};
 use crate::elf::{Object, dependencies, is_system_path};
 use crate::model::{
     self, Bin, Counting, Function, FunctionKind, Note, NoteKind, Profile, Recording, Scope,
@@ -35,6 +35,7 @@ pub fn add(profile: &mut Profile, recording: &Recording, objects: &[Located]) {
         facts.forks(),
         facts.time_outside(),
         facts.stripped(),
+        facts.shared_code(),
         facts.lost_samples(),
         facts.cut_stacks(),
     ];
@@ -65,10 +66,9 @@ impl<'a> Facts<'_, 'a> {
 
     fn share(&self, samples: u64) -> String {
         let total = self.profile.total_samples;
-        format!(
-            "{:.0}% of the samples ({samples} of {total})",
-            self.profile.percent(samples as f64)
-        )
+        let percent = self.profile.percent(samples as f64);
+        let decimals = usize::from(samples > 0 && percent < 1.0);
+        format!("{percent:.decimals$}% of the samples ({samples} of {total})")
     }
 
     /// The recorded command, ready to paste.
@@ -234,6 +234,22 @@ impl<'a> Facts<'_, 'a> {
         (!rows.is_empty()).then(|| Note::new(NoteKind::Stripped, message).about(ids))
     }
 
+    fn shared_code(&self) -> Option<Note> {
+        let matters = |row: &&Function| self.profile.percent(row.self_samples as f64) >= 1.0;
+        let rows = self.profile.functions.iter().filter(matters);
+        let rows: Vec<_> = rows
+            .map(|row| (row.id, naming::folded_together(row)))
+            .filter(|(_, names)| names.len() > 1)
+            .collect();
+        let message = format!(
+            "Functions with identical code were folded into one, so a row's time may be that of any of \
+             them: {}. Build with -fno-ipa-icf and link without --icf to part them.",
+            list(rows.iter().map(|(_, names)| names[..names.len().min(3)].join(" or ")), 4)
+        );
+        let ids = rows.iter().map(|&(id, _)| id).collect();
+        (!rows.is_empty()).then(|| Note::new(NoteKind::SharedCode, message).about(ids))
+    }
+
     fn missing_objects(&self) -> Option<Note> {
         let functions = self.profile.functions.iter();
         let is_missing = |object: usize| matches!(self.objects[object], Located::Missing(_));
@@ -283,7 +299,9 @@ impl<'a> Facts<'_, 'a> {
 
 /// Comes last, because debug data is read only as it is needed.
 pub fn add_about_debug_data(profile: &mut Profile, objects: &[Located], detail: &Detail) {
-    let problem = |object: &Object| Some(format!("{}: {}", object.name(), object.debug_problem()?));
+    let problem = |object: &Object| {
+        Some(format!("{}: {}", object.name(), object.debug_problem(detail.inlines)?))
+    };
     let problems: Vec<_> = objects.iter().filter_map(Located::get).filter_map(problem).collect();
     if !problems.is_empty() {
         let message = format!(

@@ -82,7 +82,7 @@ pub fn annotate(args: AnnotateArgs, console: &Console) -> Result<u8> {
     request.detail.listings =
         Some(Listings { pattern, most, least_percent, source, instructions: args.asm });
     request.detail.lines = Lines::WhereKnown;
-    let output = Output::new(path, &request.inputs)?;
+    let output = Output::new(path, &request.inputs)?.only(&[Format::Text])?;
     let profile = load::load(&request, console)?;
     console.end_progress();
     if profile.functions.iter().all(|function| function.listing.is_none()) {
@@ -92,8 +92,14 @@ pub fn annotate(args: AnnotateArgs, console: &Console) -> Result<u8> {
             None => "no function has samples at a known address".into(),
         };
         return Err(Error::new(format!("nothing to annotate: {cause}"))
-            .advise("`soprof -p` lists the functions. A JSON report will not do here: give the recording itself."));
+            .advise("`soprof -p` lists the functions, and --inlines adds inlined ones. A JSON report has no code."));
     }
+    let sources = profile
+        .functions
+        .iter()
+        .flat_map(|function| &function.listing)
+        .flat_map(|listing| &listing.files);
+    output.spare(&sources.map(|file| file.path.clone().into()).collect::<Vec<_>>())?;
     if output.write(|out| report::write_listings(&profile, output.has_colour(), out))? {
         console.notes(&profile.notes);
     }
@@ -107,6 +113,8 @@ pub fn diff(args: DiffArgs, console: &Console) -> Result<u8> {
     };
     let paths = [args.old, args.new];
     let output = Output::new(args.output, &paths)?;
+    let output =
+        if args.format.is_some() { output } else { output.only(&[Format::Text, Format::Json])? };
     let mut request = args.selection.into_request();
     let narrowing = std::mem::take(&mut request.detail.narrowing);
     // As in a JSON report, so that clones fold the same way on both sides.
@@ -127,7 +135,7 @@ pub fn diff(args: DiffArgs, console: &Console) -> Result<u8> {
     match args.fail_above {
         Some(limit) if growth > limit && !diff.within_noise => {
             console.remark(&format!(
-                "Total time grew by {growth:.1}%, which is above {limit}% and beyond noise."
+                "Total time grew from {:.3} s to {:.3} s, which is more than {limit}% and beyond noise.", diff.old_seconds, diff.new_seconds
             ));
             Ok(OVER_THRESHOLD)
         }
@@ -161,7 +169,14 @@ fn summarise(
 ) -> Result<()> {
     let mut request = Request { inputs: vec![part.to_owned()], ..Request::default() };
     request.detail.narrowing.library.clone_from(&library);
-    let profile = load::load(&request, console)?;
+    let profile = match load::load(&request, console) {
+        // The recording is sound even if that library is not in it.
+        Err(error) if library.is_some() => {
+            console.remark(&error.to_string());
+            return summarise(part, folder, None, is_job, console);
+        }
+        profile => profile?,
+    };
     let seconds = profile.seconds(profile.total_samples as f64);
     let what = match (profile.inclusive, profile.objects.first()) {
         (Inclusive::Estimated, Some(library)) => format!(" of {}", library.path),

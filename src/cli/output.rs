@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use crate::bytes::Bytes;
 use crate::error::{Error, Result};
 use crate::input::{self, Format, folder};
-use crate::{atomic, elf};
+use crate::{atomic, elf, report};
 
 pub fn colour_is_allowed() -> bool {
     env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
@@ -22,17 +22,36 @@ pub struct Output {
 }
 
 impl Output {
-    /// Refuses a path that would destroy an input.
     pub fn new(path: Option<PathBuf>, inputs: &[PathBuf]) -> Result<Self> {
-        let path = path.filter(|path| path != Path::new("-"));
-        if let Some(path) = path.as_ref().filter(|path| path.is_file() && is_input(path, inputs)) {
-            return Err(Error::file(
+        let output = Self { path: path.filter(|path| path != Path::new("-")) };
+        output.spare(inputs).map(|()| output)
+    }
+
+    /// Refuses a path that would destroy an input.
+    pub fn spare(&self, inputs: &[PathBuf]) -> Result<()> {
+        match self.path.as_ref().filter(|path| path.is_file() && is_input(path, inputs)) {
+            Some(path) => Err(Error::file(
                 path,
                 "this is an input or a recording's data, and soprof never overwrites those",
             )
-            .advise("Give -o another name."));
+            .advise("Give -o another name.")),
+            None => Ok(()),
         }
-        Ok(Self { path })
+    }
+
+    /// Refuses a name that promises a format which the command does not have.
+    pub fn only(self, formats: &[report::Format]) -> Result<Self> {
+        let is_other = |path: &&PathBuf| {
+            report::Format::of_path(path).is_some_and(|format| !formats.contains(&format))
+        };
+        match self.path.as_ref().filter(is_other) {
+            Some(path) => Err(Error::file(
+                path,
+                "this command cannot write the format that the name suggests",
+            )
+            .advise("Give -o a name that ends in .txt.")),
+            None => Ok(self),
+        }
     }
 
     pub fn is_terminal(&self) -> bool {

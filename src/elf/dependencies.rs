@@ -1,7 +1,7 @@
 //! Where ld.so would find a library, worked out without running it.
 
 use std::collections::VecDeque;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
@@ -81,15 +81,13 @@ pub fn dependencies(path: &Path) -> Vec<Dependency> {
 }
 
 fn run_folders(file: &ElfFile, tag: u64, path: &Path) -> Vec<PathBuf> {
-    let origin = path.parent().unwrap_or(path).to_string_lossy();
-    let expand = |list: &OsStr| {
-        let folders = env::split_paths(list).map(|folder| match folder.to_str() {
-            Some(text) => text.replace("${ORIGIN}", &origin).replace("$ORIGIN", &origin).into(),
-            None => folder,
-        });
-        folders.collect::<Vec<PathBuf>>()
+    let origin = path.parent().unwrap_or(path);
+    let expand = |folder: PathBuf| {
+        let rest =
+            ["$ORIGIN", "${ORIGIN}"].iter().find_map(|variable| folder.strip_prefix(variable).ok());
+        rest.map(|rest| origin.join(rest)).unwrap_or(folder)
     };
-    file.dynamic.texts(tag).flat_map(expand).collect()
+    file.dynamic.texts(tag).flat_map(env::split_paths).map(expand).collect()
 }
 
 fn is_for_same_machine(path: &Path, other: &ElfFile) -> bool {

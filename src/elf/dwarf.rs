@@ -15,6 +15,7 @@ use super::unwind::{Reader, reader};
 
 /// How many `DW_AT_abstract_origin` and `DW_AT_specification` links are followed.
 const MAX_LINKS: usize = 16;
+const MAX_SCOPES: usize = 64;
 
 /// One level of inlining at an address.
 #[derive(Clone, Debug, Default)]
@@ -72,6 +73,14 @@ impl<'a> Dwarf<'a> {
         self.damage.get()
     }
 
+    /// Whether the functions are described in `.dwo` files, which we do not read.
+    pub(super) fn is_split(&self) -> bool {
+        let first = self.sections.units().next().ok().flatten();
+        first
+            .and_then(|header| self.sections.unit(header).ok())
+            .is_some_and(|unit| unit.dwo_id.is_some())
+    }
+
     fn note<T>(&self, result: gimli::Result<T>) -> Option<T> {
         result.map_err(|error| self.damage.set(self.damage.get().or(Some(error)))).ok()
     }
@@ -120,38 +129,60 @@ impl<'a> Dwarf<'a> {
         (file, line)
     }
 
-    /// `module::host::procedure`, if the function of `frame` is written in Fortran.
-    pub fn fortran_name(&self, address: u64, frame: &SourceFrame) -> Option<String> {
+    /// The function of `frame` with the scopes around it, if it is written in Fortran or C++:
+    /// `module::host::procedure`, or `parse::{lambda:12:5}::operator()`.
+    pub fn scoped_name(&self, address: u64, frame: &SourceFrame) -> Option<String> {
         let (unit, offset) = self.origins(address, frame).last()?;
-        let mut entries = unit.entries();
+        let mut cursor = unit.entries();
         let AttributeValue::Language(language) =
-            entries.next_dfs().ok()??.attr_value(DW_AT_language)?
+            cursor.next_dfs().ok()??.attr_value(DW_AT_language)?
         else {
             return None;
         };
-        if !language.static_string()?.contains("Fortran") {
-            return None;
-        }
-        let mut scopes: Vec<(isize, Reader)> = Vec::new();
-        while let Some(entry) = entries.next_dfs().ok()? {
-            scopes.retain(|&(depth, _)| depth < entry.depth());
-            if [DW_TAG_module, DW_TAG_subprogram].contains(&entry.tag())
-                && let Some(name) = entry.attr_value(DW_AT_name)
-            {
-                scopes.push((entry.depth(), unit.attr_string(name).ok()?));
+        language
+            .static_string()
+            .filter(|name| name.contains("Fortran") || name.contains("C_plus_plus"))?;
+        let mut scopes = Vec::new();
+        // Each turn goes down to the child that holds the entry.
+        for _ in 0..MAX_SCOPES {
+            cursor.next_dfs().ok()??;
+            loop {
+                let mut next = cursor.clone();
+                match next.next_sibling() {
+                    Ok(Some(sibling)) if sibling.offset() <= offset => cursor = next,
+                    _ => break,
+                }
             }
-            if entry.offset() == offset {
-                scopes.last().filter(|&&(depth, _)| depth == entry.depth())?;
-                let names: Vec<_> = scopes.iter().map(|(_, name)| name.to_string_lossy()).collect();
-                return Some(names.join("::"));
+            let entry = cursor.current()?;
+            let number = |attribute| entry.attr_value(attribute)?.udata_value();
+            let name = self.linked((unit, entry.offset())).find_map(|(unit, offset)| {
+                let name =
+                    unit.attr_string(unit.entry(offset).ok()?.attr_value(DW_AT_name)?).ok()?;
+                Some(name.to_string_lossy().into_owned())
+            });
+            if entry.offset() >= offset {
+                scopes.push(name.filter(|_| entry.offset() == offset)?);
+                return Some(scopes.join("::"));
             }
+            scopes.extend(name.or_else(|| {
+                let is_class = [DW_TAG_structure_type, DW_TAG_class_type].contains(&entry.tag());
+                let place = (number(DW_AT_decl_line), number(DW_AT_decl_column));
+                is_class.then(|| match place {
+                    (Some(line), Some(column)) => format!("{{lambda:{line}:{column}}}"),
+                    _ => "{lambda}".into(),
+                })
+            }));
         }
         None
     }
 
-    /// The frame's entry, and then those that it is a copy or the definition of.
     fn origins(&self, address: u64, frame: &SourceFrame) -> impl Iterator<Item = Entry<'_, 'a>> {
         let unit = self.context.find_dwarf_and_unit(address).skip_all_loads();
+        unit.zip(frame.entry).into_iter().flat_map(|entry| self.linked(entry))
+    }
+
+    /// An entry, and then those that it is a copy or the definition of.
+    fn linked<'u>(&'u self, first: Entry<'u, 'a>) -> impl Iterator<Item = Entry<'u, 'a>> {
         let follow = |&(unit, offset): &Entry<'_, 'a>| {
             let entry = unit.entry(offset).ok()?;
             let link = entry.attr_value(DW_AT_abstract_origin);
@@ -160,7 +191,7 @@ impl<'a> Dwarf<'a> {
                 unit.dwarf.sup().is_none(),
             ))
         };
-        std::iter::successors(unit.zip(frame.entry), move |from| match follow(from)? {
+        std::iter::successors(Some(first), move |from| match follow(from)? {
             (AttributeValue::UnitRef(offset), _) => Some((from.0, offset)),
             (AttributeValue::DebugInfoRef(offset), has_no_supplement) => {
                 self.entry_at(offset, has_no_supplement && self.sections.sup().is_some())

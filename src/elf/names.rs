@@ -33,9 +33,11 @@ pub fn parts(symbol: &str) -> Parts<'_> {
     if !symbol.contains('.') {
         return whole;
     }
-    // Old Rust symbols have dots inside, and so do those of Fortran submodules.
-    let name_end =
-        symbol.rfind("..").map(|at| at + 2).or_else(|| symbol.find("_MOD_")).unwrap_or(1);
+    // Old Rust symbols have dots inside, and so do those of Fortran submodules and entries.
+    let name_end = (symbol.rfind("..").map(|at| at + 2))
+        .or_else(|| symbol.find("_MOD_"))
+        .or_else(|| Some(symbol.strip_prefix("master.")?.find('.')? + "master..".len()))
+        .unwrap_or(1);
     let is_mangled = symbol.starts_with("_Z") || symbol.starts_with("_R");
     let mut dots = symbol.match_indices('.').map(|(at, _)| at).filter(|&at| at >= name_end);
     let word_after = |at: usize| symbol[at + 1..].split('.').next().unwrap_or_default();
@@ -141,6 +143,7 @@ mod tests {
             ("inner.1", "inner", "inner.1", None),
             ("__m.sub_MOD_p.part.0", "__m.sub_MOD_p", "__m.sub_MOD_p", Some("part.0")),
             ("_ZN1a1fEi.cold", "_ZN1a1fEi", "_ZN1a1fEi", Some("cold")),
+            ("master.0.old_.isra.0", "master.0.old_", "master.0.old_", Some("isra.0")),
             ("main.work", "main.work", "main.work", None),
             (rust, rust, rust, None),
             (&format!("{rust}.llvm.12"), rust, rust, Some("llvm.12")),

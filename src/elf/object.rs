@@ -5,6 +5,7 @@ use std::cell::{OnceCell, RefCell};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::thread;
+use std::time::SystemTime;
 
 use super::code::{self, Addressing, Instruction, Isa};
 use super::compression::expand_xz;
@@ -45,6 +46,8 @@ pub struct Object<'a> {
     pub path: PathBuf,
     /// Where it was read from, which differs for a copy.
     pub location: PathBuf,
+    /// When it was built, if the file at `location` cannot tell.
+    pub built: Option<SystemTime>,
     pub file: ElfFile<'a>,
     bytes: &'a Bytes,
     finder: &'a Finder<'a>,
@@ -62,6 +65,7 @@ impl<'a> Object<'a> {
         Ok(Self {
             path: path.to_owned(),
             location: path.to_owned(),
+            built: None,
             file: ElfFile::parse(bytes)?,
             bytes,
             finder,
@@ -306,10 +310,16 @@ impl<'a> Object<'a> {
     }
 
     /// What went wrong with the debug data that was needed so far.
-    pub fn debug_problem(&self) -> Option<String> {
-        let damage = self.dwarf.get().and_then(Option::as_ref).and_then(Dwarf::damage);
-        let first = self.problems.borrow().first().cloned();
-        first.or_else(|| damage.map(|error| format!("its DWARF is damaged: {error}")))
+    pub fn debug_problem(&self, needs_inlines: bool) -> Option<String> {
+        let dwarf = self.dwarf.get().and_then(Option::as_ref);
+        let is_split = needs_inlines && dwarf.is_some_and(Dwarf::is_split);
+        (self.problems.borrow().first().cloned())
+            .or_else(|| Some(format!("its DWARF is damaged: {}", dwarf?.damage()?)))
+            .or_else(|| {
+                is_split.then(|| {
+                    "its inlined functions are in split DWARF, which soprof does not read".into()
+                })
+            })
     }
 }
 

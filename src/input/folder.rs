@@ -3,6 +3,7 @@
 
 use std::fs;
 use std::path::{Component, Path, PathBuf};
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
@@ -10,9 +11,11 @@ use super::report::parse_versioned;
 use super::{InputError, ld_profile, stacks};
 use crate::bytes::Bytes;
 use crate::error::{Error, Result};
-use crate::model::{CpuTime, RecordedObject, Recording, Scope, Source};
+use crate::model::{CpuTime, Note, NoteKind, RecordedObject, Recording, Scope, Source};
+use crate::words::list;
 
 pub const MANIFEST: &str = "manifest.json";
+pub const OBJECTS: &str = "objects";
 pub const RANK_PREFIX: &str = "rank-";
 const FORMAT: &str = "soprof-recording";
 const VERSION: u32 = 1;
@@ -31,6 +34,9 @@ pub struct Manifest {
     pub cpu: Option<CpuTime>,
     #[serde(default)]
     pub objects: Vec<ObjectEntry>,
+    /// Other builds of the library that ld.so may have added to the same file.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub other_builds: Vec<String>,
 }
 
 /// `data` is a path within the manifest's folder.
@@ -48,6 +54,9 @@ pub struct ObjectEntry {
     pub build_id: Option<String>,
     /// A path within the recording's top folder.
     pub copy: Option<String>,
+    /// When the original was written, which a copy of the folder would forget.
+    #[serde(default)]
+    pub modified: Option<SystemTime>,
 }
 
 impl Manifest {
@@ -59,6 +68,7 @@ impl Manifest {
             command,
             cpu: None,
             objects: vec![],
+            other_builds: vec![],
         }
     }
 
@@ -140,11 +150,25 @@ pub fn read_part(part: &Path) -> Result<Recording> {
     };
     // Ranks share their copies.
     let top =
-        if is_rank(part) && !part.join("objects").exists() { part.join("..") } else { part.into() };
+        if is_rank(part) && !part.join(OBJECTS).exists() { part.join("..") } else { part.into() };
     for object in manifest.objects {
         let copy = object.copy.map(|copy| within(&top, &copy)).transpose()?;
         let (path, build_id) = (object.path.into(), object.build_id);
-        recording.objects.push(RecordedObject { path, build_id, copy, mapping: None });
+        recording.objects.push(RecordedObject {
+            path,
+            build_id,
+            copy,
+            modified: object.modified,
+            mapping: None,
+        });
+    }
+    if !manifest.other_builds.is_empty() {
+        let message = format!(
+            "The command also loaded or wrote another build of the library ({}), and ld.so adds all builds \
+             to one file. Any name or count here may be wrong: record one build at a time.",
+            list(manifest.other_builds.iter(), 3)
+        );
+        recording.notes.push(Note::new(NoteKind::StaleProfile, message));
     }
     recording.command = Some(manifest.command);
     recording.cpu = manifest.cpu;

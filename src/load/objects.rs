@@ -92,7 +92,8 @@ impl<'a> Search<'_, 'a> {
         if let Some(doubt) = self.doubt(&object, index) {
             return Err(doubt.into());
         }
-        object.path.clone_from(&self.recording.objects[index].path);
+        let recorded = &self.recording.objects[index];
+        (object.path, object.built) = (recorded.path.clone(), recorded.modified);
         Ok(object)
     }
 

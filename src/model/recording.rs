@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
@@ -102,6 +103,7 @@ pub struct RecordedObject {
     pub build_id: Option<String>,
     /// The copy that the recording keeps.
     pub copy: Option<PathBuf>,
+    pub modified: Option<SystemTime>,
     pub mapping: Option<Mapping>,
 }
 

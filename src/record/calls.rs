@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 
 use super::Run;
 use super::child::Program;
-use super::folder::Folder;
+use super::folder::{Folder, SCRATCH};
 use super::library::{Library, USE_STACKS, is_same_file};
 use super::loader_log::{self, LOG_PREFIX, Loaded};
 use crate::bytes::Bytes;
@@ -17,8 +17,6 @@ use crate::error::{Error, Result};
 use crate::input::folder::{Content, Manifest, ObjectEntry};
 use crate::words::{file_name, shell_word};
 
-/// ld.so's working folder within the recording. It is gone once the command has ended.
-const SCRATCH: &str = "ld.so";
 const MOST_LISTED: usize = 40;
 
 pub fn run(program: &Program, library: &Library, folder: &Folder) -> Result<Run> {
@@ -99,42 +97,53 @@ fn save(
     if !folder.path(data).metadata().is_ok_and(|file| file.len() > 0) {
         return Err(nothing_recorded(library, &loaded));
     }
-    // A wrapper script or a run path can make ld.so pick another file than the one foreseen.
-    let candidates: Vec<_> = loaded
-        .iter()
-        .flat_map(|other| &other.paths)
-        .filter(|path| answers_to(path, library))
-        .collect();
-    let is_as_foreseen = library
-        .path
-        .as_ref()
-        .is_some_and(|path| candidates.iter().any(|other| is_same_file(path, other)));
-    match candidates.first().filter(|_| !is_as_foreseen) {
-        Some(actual) => {
-            if let Some(foreseen) = &library.path {
-                remarks.push(format!(
-                    "The command loaded {}, not {}.",
-                    actual.display(),
-                    foreseen.display()
-                ));
-            }
-            manifest.objects = vec![keep(folder, actual)?];
-        }
-        None if manifest.objects.is_empty() => {
-            return Err(Error::file(
-                library.name.as_ref(),
-                "it was profiled, but its file cannot be found",
-            )
-            .advise("Record again, and give --library its path."));
-        }
-        None => {}
-    }
+    settle_library(&mut manifest, library, &loaded, folder, data, remarks)?;
     let name = file_name(data).into_owned();
     fs::rename(folder.path(data), folder.path(&name))
         .map_err(|error| Error::io("move", &folder.path(data), &error))?;
     manifest.content = Content::LdProfile { data: name };
     folder.write_manifest(&manifest)?;
     let _ = fs::remove_dir_all(folder.path(SCRATCH));
+    Ok(())
+}
+
+/// A wrapper script or a run path can make ld.so pick another file than the one foreseen, and the
+/// command can rebuild it.
+fn settle_library(
+    manifest: &mut Manifest,
+    library: &Library,
+    loaded: &[Loaded],
+    folder: &Folder,
+    data: &Path,
+    remarks: &mut Vec<String>,
+) -> Result<()> {
+    let paths = loaded.iter().flat_map(|other| &other.paths);
+    let builds = paths.filter(|path| answers_to(path, library)).map(|path| keep(folder, path));
+    let mut builds = builds.collect::<Result<Vec<_>>>()?;
+    let is_same = |a: &ObjectEntry, b: &ObjectEntry| {
+        a.build_id == b.build_id && (a.build_id.is_some() || a.copy == b.copy)
+    };
+    let first_load = folder.path(data).metadata().and_then(|file| file.created()).ok();
+    let foreseen = manifest.objects.pop();
+    let still_ran = |foreseen: &ObjectEntry| {
+        let was_replaced_later =
+            |now: &ObjectEntry| now.path == foreseen.path && now.modified > first_load;
+        builds.is_empty()
+            || builds.iter().any(|now| is_same(now, foreseen) || was_replaced_later(now))
+    };
+    let Some(ran) = foreseen.clone().filter(still_ran).or_else(|| builds.first().cloned()) else {
+        return Err(Error::file(
+            library.name.as_ref(),
+            "it was profiled, but its file cannot be found",
+        )
+        .advise("Record again, and give --library its path."));
+    };
+    if let Some(foreseen) = foreseen.filter(|foreseen| foreseen.path != ran.path) {
+        remarks.push(format!("The command loaded {}, not {}.", ran.path, foreseen.path));
+    }
+    builds.retain(|other| !is_same(other, &ran));
+    manifest.other_builds = builds.into_iter().map(|other| other.path).collect();
+    manifest.objects = vec![ran];
     Ok(())
 }
 
@@ -159,7 +168,7 @@ fn nothing_recorded(library: &Library, loaded: &[Loaded]) -> Error {
     let error = match loaded.iter().find(is_it) {
         _ if loaded.is_empty() => {
             return error("ld.so reported no library at all")
-                .advise("The program may be static, set-ID or not linked to glibc, or may have cleared its environment.")
+                .advise("The program may have failed to start, or may be static, set-ID or not linked to glibc.")
                 .advise(USE_STACKS);
         }
         Some(found) if found.name.as_os_str() != library.name => error(&format!("it was loaded as {}", found.name.display()))
@@ -167,7 +176,7 @@ fn nothing_recorded(library: &Library, loaded: &[Loaded]) -> Error {
         Some(_) => error("it was loaded, but ld.so did not profile it")
             .advise("It may lack PLT relocations, the disk may be full, or this machine's ld.so may have no profiler.")
             .advise(USE_STACKS),
-        None => error("the command never loaded it").advise("Give --library one of the names below."),
+        None => error("the command never loaded it").advise("Give --library one of the names below. Loads after `env -i`, sudo or ssh are not seen."),
     };
     let describe = |other: &Loaded| match other.paths.first().filter(|&path| *path != other.name) {
         Some(path) => format!("  {} ({})", other.name.display(), path.display()),
@@ -192,8 +201,8 @@ fn explain_death(status: u8) -> Option<String> {
             "The command died of {signal}. If it does not without soprof, ld.so's profiler may be the cause: \
              it can crash when threads make their first calls at once."
         ),
-        _ if status == 127 => "The command ended with status 127, as it does when ld.so fails. Under LD_PROFILE \
-             all binding is lazy, so a missing symbol shows only when it is called."
+        _ if status == 127 => "The command ended with status 127, as it does when ld.so fails. Its own \
+             message above names what is missing; under LD_PROFILE a symbol is sought only when it is called."
             .into(),
         _ => return None,
     };

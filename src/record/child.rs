@@ -1,12 +1,12 @@
 //! The command being recorded. It keeps its standard streams, its signals and its exit status.
 
-use std::env;
 use std::ffi::OsString;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{self, Command};
+use std::{env, io};
 
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::resource::{UsageWho, getrusage};
@@ -73,7 +73,13 @@ impl<'c> Program<'c> {
 
     /// Starts it with these variables added to its environment alone.
     pub fn start(&self, variables: &[(&str, OsString)]) -> Result<Child> {
-        let failure = |error: std::io::Error| Error::io("run", &self.path, &error);
+        let failure = |error: io::Error| match error.kind() {
+            io::ErrorKind::NotFound => {
+                Error::file(&self.path, "cannot run: its interpreter does not exist")
+                    .advise("Check its #! line, or that it was built for this machine.")
+            }
+            _ => Error::io("run", &self.path, &error),
+        };
         let taken: SigSet = RELAYED.into_iter().chain([Signal::SIGCHLD]).collect();
         let original =
             taken.thread_swap_mask(SigmaskHow::SIG_BLOCK).map_err(|e| failure(e.into()))?;

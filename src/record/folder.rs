@@ -11,9 +11,14 @@ use crate::atomic;
 use crate::bytes::Bytes;
 use crate::elf::{ElfFile, is_system_path, linked_debug_file};
 use crate::error::{Error, Result};
-use crate::input::folder::{Content, MANIFEST, Manifest, ObjectEntry, RANK_PREFIX, is_recording};
+use crate::input::folder::{
+    Content, MANIFEST, Manifest, OBJECTS, ObjectEntry, RANK_PREFIX, is_recording,
+};
 use crate::words::file_name;
 
+pub const STACKS: &str = "stacks.gz";
+/// ld.so's working folder. It is gone once the command has ended.
+pub const SCRATCH: &str = "ld.so";
 /// Each attempt ends with some rank having made progress, so few are ever needed.
 const MOST_ATTEMPTS: usize = 1000;
 
@@ -25,6 +30,8 @@ pub struct Folder {
     open_top: File,
     open_part: File,
     moved_earlier: bool,
+    /// Where files went that the user had put into the oldest recording.
+    pub kept: Option<PathBuf>,
 }
 
 impl Folder {
@@ -41,14 +48,14 @@ impl Folder {
         }
         let part = job.map_or(top.clone(), |job| top.join(format!("{RANK_PREFIX}{}", job.rank)));
         let failure = |error: io::Error| Error::io("create", &top, &error);
-        let mut moved_earlier = false;
+        let (mut moved_earlier, mut kept) = (false, None);
         for _ in 0..MOST_ATTEMPTS {
             if !publish(&top, job).map_err(failure)? {
                 let Some(_lock) = lock(&top)? else { continue };
                 let is_ours = matches!((Manifest::read(&top), job), (Ok(Manifest { content: Content::Ranks { job: id }, .. }), Some(job)) if id == job.id);
                 // A rank that finds its own part there is running for the second time in its job.
                 if !is_ours || part.exists() {
-                    move_aside(&top)?;
+                    kept = move_aside(&top)?.or(kept);
                     moved_earlier = true;
                     continue;
                 }
@@ -56,7 +63,7 @@ impl Folder {
             fs::create_dir_all(&part).map_err(failure)?;
             let (open_top, open_part) =
                 (File::open(&top).map_err(failure)?, File::open(&part).map_err(failure)?);
-            return Ok(Self { top, part, open_top, open_part, moved_earlier });
+            return Ok(Self { top, part, open_top, open_part, moved_earlier, kept });
         }
         Err(Error::file(&top, "other recordings keep replacing this folder")
             .advise("Give each its own -o."))
@@ -78,38 +85,32 @@ impl Folder {
             path: path.display().to_string(),
             build_id: build_id.clone(),
             copy: None,
+            modified: path.metadata().and_then(|file| file.modified()).ok(),
         };
         if build_id.is_some() && is_system_path(path) {
             return Ok(entry);
         }
-        let folder = Path::new("objects")
+        let folder = Path::new(OBJECTS)
             .join(build_id.unwrap_or_else(|| format!("crc-{:08x}", crc32fast::hash(file.bytes))));
         let copy = folder.join(&*file_name(path));
-        self.copy(path, file.bytes, &copy)?;
+        self.copy(file.bytes, &copy)?;
         if let Some(debug) = linked_debug_file(file, path)
             && let Ok(bytes) = Bytes::map(&debug)
         {
-            self.copy(&debug, &bytes, &folder.join(".debug").join(&*file_name(&debug)))?;
+            self.copy(&bytes, &folder.join(".debug").join(&*file_name(&debug)))?;
         }
         entry.copy = Some(copy.display().to_string());
         Ok(entry)
     }
 
-    /// The copy keeps its original's time, which tells whether a source file is newer.
-    fn copy(&self, original: &Path, bytes: &[u8], name: &Path) -> Result<()> {
+    fn copy(&self, bytes: &[u8], name: &Path) -> Result<()> {
         let copy = current_path(&self.open_top, &self.top).join(name);
         if copy.exists() {
             return Ok(());
         }
         fs::create_dir_all(copy.with_file_name(""))
             .map_err(|error| Error::io("create", &copy, &error))?;
-        atomic::write(&copy, |file| {
-            file.write_all(bytes)?;
-            original
-                .metadata()
-                .and_then(|original| original.modified())
-                .map_or(Ok(()), |time| file.set_modified(time))
-        })
+        atomic::write_bytes(&copy, bytes)
     }
 
     /// Removes this part. If that was all, the earlier recording moves back.
@@ -184,15 +185,41 @@ fn lock(top: &Path) -> Result<Option<File>> {
     Ok((manifest.metadata().map(|file| file.ino()).ok() == inode(&path)).then_some(manifest))
 }
 
-fn move_aside(top: &Path) -> Result<()> {
+/// Returns where the user's own files from the oldest recording went, if it had any.
+fn move_aside(top: &Path) -> Result<Option<PathBuf>> {
     let old = old_path(top);
+    let mut kept = None;
     if old.symlink_metadata().is_ok() && fs::remove_dir(&old).is_err() {
         if !is_recording(&old) {
             return Err(not_a_recording(&old));
         }
-        fs::remove_dir_all(&old).map_err(|error| Error::io("replace", &old, &error))?;
+        kept = discard(&old).map_err(|error| Error::io("replace", &old, &error))?;
     }
-    fs::rename(top, &old).map_err(|error| Error::io("move", top, &error))
+    fs::rename(top, &old).map(|()| kept).map_err(|error| Error::io("move", top, &error))
+}
+
+/// Removes what soprof wrote. If anything else is left, the folder gets a free name.
+fn discard(recording: &Path) -> io::Result<Option<PathBuf>> {
+    if recording.is_symlink() {
+        return fs::remove_file(recording).map(|()| None);
+    }
+    for entry in fs::read_dir(recording)? {
+        let path = entry?.path();
+        let name = file_name(&path);
+        let is_ours = [MANIFEST, OBJECTS, STACKS, SCRATCH].contains(&&*name)
+            || name.starts_with(RANK_PREFIX) && path.is_dir()
+            || name.starts_with(".soprof-")
+            || name.ends_with(".profile");
+        if is_ours {
+            fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path))?;
+        }
+    }
+    if fs::remove_dir(recording).is_ok() {
+        return Ok(None);
+    }
+    let mut names = (1..).map(|number| recording.with_extension(format!("kept-{number}")));
+    let free = names.find(|name| name.symlink_metadata().is_err()).unwrap_or_default();
+    fs::rename(recording, &free).map(|()| Some(free))
 }
 
 fn not_a_recording(path: &Path) -> Error {

@@ -101,6 +101,14 @@ fn only_own_library(program: &Program, linked: &[Dependency]) -> Result<PathBuf>
         library.path.canonicalize().is_ok_and(|path| !is_system_path(&path))
     };
     let own: Vec<_> = linked.iter().filter(is_own).collect();
+    let is_found = |name: &&OsStr| linked.iter().any(|library| library.name == **name);
+    if let Ok(bytes) = Bytes::map(&program.path)
+        && let Ok(file) = ElfFile::parse(&bytes)
+        && let Some(missing) = file.dynamic.needed().find(|name| !is_found(name))
+    {
+        return Err(Error::file(&program.path, format!("it needs {}, which was not found", missing.display()))
+            .advise("Set LD_LIBRARY_PATH. If the program does start as it is, name the library with --library."));
+    }
     let (cause, candidates) = match own[..] {
         [only] => return Ok(only.path.clone()),
         [] => ("it links no library of your own", linked.iter().collect()),

@@ -60,11 +60,14 @@ fn into_folder(output: &Path, recorder: impl FnOnce(&Folder) -> Result<Run>) -> 
     let job = job::current();
     let folder = Folder::create(output, job.as_ref())?;
     let run = recorder(&folder);
-    let part = folder.part.clone();
+    let (part, kept) = (folder.part.clone(), folder.kept.clone());
     if !run.as_ref().is_ok_and(|run| run.saved.is_ok()) {
         folder.abandon();
     }
-    let Run { status, saved, remarks } = run?;
+    let Run { status, saved, mut remarks } = run?;
+    remarks.extend(kept.map(|kept| {
+        format!("Your own files from the oldest recording are now in {}.", kept.display())
+    }));
     Ok(Outcome { status, part: saved.map(|()| part), rank: job.map(|job| job.rank), remarks })
 }
 

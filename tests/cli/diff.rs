@@ -64,6 +64,7 @@ fn functions_match_across_builds_with_clones_folded() {
 
     let status = |arguments: &str| dir.run(&format!("soprof diff {arguments}")).status;
     assert_eq!(status("--fail-above 70 old.json new.json"), 3);
+    assert_eq!(status("--fail-above 5 --focus typo old.json new.json"), 1);
     assert_eq!(status("--fail-above 75 old.json new.json"), 0);
     assert_eq!(status("--fail-above 0 new.json old.json"), 0);
     assert_eq!(

@@ -92,3 +92,84 @@ fn static_functions_of_one_name_stay_apart_in_every_report() {
         );
     }
 }
+
+#[test]
+#[ignore = "needs gcc"]
+fn functions_folded_into_one_are_all_named() {
+    let dir = Dir::new();
+    let twin = |name| {
+        format!(
+            "__attribute__((noinline)) static unsigned {name}(unsigned long n) {{ unsigned x = 1; SPIN(n, x) return x; }}\n"
+        )
+    };
+    let users = "unsigned idle(unsigned long n) { return never(n) + 1; } unsigned run(unsigned long n) { return always(n) + 2; }";
+    dir.write(
+        "x.c",
+        ["#include \"spin.h\"\n".into(), twin("never"), twin("always"), users.into()].concat(),
+    );
+    dir.build("gcc -O2 -I$T x.c $T/syscalls.c", "$T/driver.c");
+    dir.profile("./prog 0.2");
+    has(dir.report("libx.so").note("shared-code"), &["never or always", "-fno-ipa-icf"]);
+}
+
+#[test]
+fn merged_clones_keep_their_callers_time_and_admit_uncounted_calls() {
+    let dir = Dir::new();
+    let function = |name| {
+        format!(".globl {name}\n.type {name}, %function\n{name}: .skip 64\n.size {name}, 64\n")
+    };
+    dir.write("x.s", format!(".balign 64\n{}", ["a", "b", "f", "f.part.0"].map(function).concat()));
+    dir.sh("cc -shared -nostdlib x.s -o libx.so");
+    let [a, b, whole, part] =
+        ["a", "b", "f", "f.part.0"].map(|name| dir.symbol("libx.so", name).start);
+    let mut plant = Plant::new(&dir, "libx.so");
+    // One of a's ten calls goes on into the part, and b has the rest of f inlined.
+    plant
+        .arc(Some(a + 8), whole, 10)
+        .arc(Some(a + 8), part, 1)
+        .arc(Some(b + 8), part, 3)
+        .samples(part, 400)
+        .save(&dir, "p");
+    let report = dir.report("libx.so p --merge-clones");
+    assert_eq!(
+        (report.calls("f"), &report.function("f")["calls_exact"]),
+        (Some(13), &false.into())
+    );
+    near(report.total("b"), 300.0, 1e-6);
+    has(report.note("partial-counts"), &["clones"]);
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn inlined_lambdas_and_local_methods_keep_their_scopes() {
+    let dir = Dir::new();
+    let lambda = |name, seed| {
+        format!(
+            "extern \"C\" APART unsigned {name}(unsigned long n) {{ return [n] {{ unsigned x = {seed}; SPIN(n / 2, x) return x; }}() + 1; }}\n"
+        )
+    };
+    let local = "namespace { struct Solver { unsigned go(unsigned long n) { unsigned x = 3; SPIN(n / 2, x) return x; } }; }\n";
+    let run =
+        "extern \"C\" unsigned run(unsigned long n) { return one(n) + two(n) + Solver().go(n); }";
+    dir.write(
+        "x.cpp",
+        [
+            "#include \"spin.h\"\n".into(),
+            lambda("one", 1),
+            lambda("two", 2),
+            local.into(),
+            run.into(),
+        ]
+        .concat(),
+    );
+    dir.build("g++ -O2 -g -I$T x.cpp", "$T/driver.c");
+    dir.profile("./prog");
+    let report = dir.report("libx.so --inlines");
+    for start in ["one::{lambda", "two::{lambda", "Solver::go"] {
+        assert!(
+            report.names()[..3].iter().any(|name| name.starts_with(start)),
+            "{:?}",
+            report.names()
+        );
+    }
+}

@@ -210,3 +210,53 @@ fn both_modes_profile_python_r_and_sqlite() {
     dir.sh("soprof record --stacks /usr/bin/sqlite3 <$T/workload.sql");
     assert!(dir.report("--library sqlite3").share("sqlite3_step") > 0.9);
 }
+
+#[test]
+fn a_command_that_builds_or_mixes_libraries_gets_no_wrong_name() {
+    let dir = host();
+    let rebuild = "cc -O1 -fPIC -shared -Wl,--build-id,-soname,libx.so $T/cycle.c -o";
+    dir.sh(&format!("mkdir other; {rebuild} other/libx.so"));
+    let record = |script: &str| {
+        dir.sh(&format!("soprof record --library ./libx.so sh -c '{script}'"));
+        dir.report("")
+    };
+    has(
+        record("./prog 0 plain; LD_PRELOAD=other/libx.so ./prog 0 plain").note("stale-profile"),
+        &["another build"],
+    );
+    let rebuilt = record(&format!("{rebuild} libx.so; ./prog 0 plain"));
+    assert_eq!(
+        (rebuilt.calls("recurse"), rebuilt.notes().contains(&"stale-profile")),
+        (Some(1), false)
+    );
+}
+
+#[test]
+fn files_that_the_user_put_in_a_recording_outlive_it() {
+    let dir = Dir::with_demo();
+    dir.sh("soprof record ./prog 0; echo mine >soprof.data/notes.txt; soprof record ./prog 0");
+    has(&dir.ok("soprof record ./prog 0").err, &["soprof.data.kept-1"]);
+    assert_eq!(dir.sh("cat soprof.data.kept-1/*"), "mine\n");
+}
+
+#[test]
+fn a_copied_recording_still_knows_that_the_source_changed() {
+    let dir = Dir::new();
+    dir.sh("cp $T/demo.c $T/spin.h .");
+    dir.build("cc -O2 -g demo.c", "$T/demo_main.c");
+    dir.sh("soprof record ./prog 0.2; echo >>demo.c; cp -r soprof.data copy");
+    has(&dir.sh("soprof annotate copy"), &["demo.c is newer"]);
+    dir.fails("soprof annotate -o demo.c", &["never overwrites"]);
+}
+
+#[test]
+fn odd_folders_work_and_missing_pieces_are_named() {
+    let dir = Dir::with_demo();
+    dir.sh("odd=$(printf 'a b\\377'); mkdir \"$odd\"; cp prog libx.so \"$odd\"; soprof record \"./$odd/prog\" 0");
+    assert_eq!(dir.report("").calls("x1"), Some(1));
+    dir.fails(
+        "echo '#!/no/such' >script; chmod +x script; soprof record --library ./libx.so ./script",
+        &["interpreter"],
+    );
+    dir.fails("rm libx.so; soprof record ./prog", &["needs libx.so"]);
+}

@@ -128,3 +128,14 @@ fn samples_that_the_kernel_dropped_are_counted() {
     );
     has(dir.report("").note("lost-samples"), &["dropped"]);
 }
+
+#[test]
+#[ignore = "needs perf_event_open"]
+fn an_overwritten_library_and_a_process_left_running_are_noticed() {
+    let dir = Dir::with_library("cc -O2 $T/shares.c");
+    dir.sh("for name in shares cycle; do cc -O1 -fPIC -shared -Wl,--build-id=none $T/$name.c -o $name.so; done");
+    let run = dir.ok("soprof record --stacks sh -c 'for name in shares cycle; do cp $name.so libx.so; ./prog 0.4; sleep 0.3; done; sleep 1 &'");
+    has(&run.err, &["left processes running"]);
+    let report = dir.report("");
+    assert!(report.share("work") > 0.2 && report.share("ping") > 0.1);
+}

@@ -37,6 +37,10 @@ impl AddressSpaces {
         }
     }
 
+    pub fn living(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn exit(&mut self, pid: u32) {
         match self.0.get_mut(&pid) {
             Some(Process { other_threads: count @ 1.., .. }) => *count -= 1,

@@ -15,9 +15,8 @@ use crate::error::Result;
 use crate::input::folder::{Content, Manifest};
 use crate::model::{CpuTime, Frame, RecordedObject};
 use crate::record::child::Program;
-use crate::record::folder::Folder;
+use crate::record::folder::{Folder, STACKS};
 
-const DATA: &str = "stacks.gz";
 const MOST_FRAMES: usize = 4096;
 /// If soprof itself is killed, at most about this much is lost.
 const SAVE_EVERY: Duration = Duration::from_secs(5);
@@ -31,12 +30,13 @@ pub enum Message {
     Ended(Option<CpuTime>),
 }
 
+/// Returns the number of processes that outlive the command.
 pub fn run(
     messages: Receiver<Message>,
     settings: Settings,
     program: &Program,
     folder: &Folder,
-) -> Result<()> {
+) -> Result<usize> {
     let store = Store::default();
     let finder = Finder {
         store: &store,
@@ -72,7 +72,7 @@ pub fn run(
             break;
         }
     }
-    Ok(())
+    Ok(collector.spaces.living())
 }
 
 struct Collector<'f, 'a> {
@@ -155,11 +155,11 @@ impl Collector<'_, '_> {
         let Self { lost_samples, cut_samples, .. } = *self;
         let Settings { frequency, kernel, .. } = settings;
         let content =
-            Content::Stacks { data: DATA.into(), frequency, kernel, lost_samples, cut_samples };
+            Content::Stacks { data: STACKS.into(), frequency, kernel, lost_samples, cut_samples };
         let mut manifest = Manifest::new(content, program.command_line());
         (manifest.cpu, manifest.objects) = (cpu, self.files.entries.clone());
         // The manifest goes first: its objects only grow, so it also fits the older data.
         self.folder.write_manifest(&manifest)?;
-        atomic::write(&self.folder.path(DATA), |file| self.tree.write(file))
+        atomic::write(&self.folder.path(STACKS), |file| self.tree.write(file))
     }
 }

@@ -1,7 +1,7 @@
 //! The files that the command mapped. Those that a stack touches become the recording's objects.
 
 use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
 use rustc_hash::FxHashMap;
@@ -47,6 +47,14 @@ impl<'f, 'a> Files<'f, 'a> {
         {
             mapped = MappedFile { path: RecordedObject::UNMAPPED.into(), ..MappedFile::default() };
         }
+        // Without a build ID, only its time shows that a file was overwritten in place.
+        if mapped.build_id.is_none()
+            && let Ok(file) = mapped.path.metadata()
+        {
+            mapped
+                .identity
+                .extend([file.mtime(), file.mtime_nsec()].map(i64::to_ne_bytes).as_flattened());
+        }
         *self.indices.entry(mapped).or_insert_with_key(|mapped| {
             let bytes = match mapped.path.is_absolute() {
                 true => Bytes::map(&mapped.path).ok(),
@@ -73,6 +81,7 @@ impl<'f, 'a> Files<'f, 'a> {
                     path: mapped.path.display().to_string(),
                     build_id: mapped.build_id.clone(),
                     copy: None,
+                    modified: None,
                 },
             });
         }

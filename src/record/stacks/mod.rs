@@ -109,7 +109,14 @@ impl Sampler {
             };
             let _ = sender.send(Message::Ended(ended.cpu));
             let saved = collector.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-            Ok(Run { status: ended.status, saved, remarks: Vec::new() })
+            let remark = saved.as_ref().is_ok_and(|&living| living > 0).then(|| {
+                "The command left processes running, and what they do from now on is not recorded.".into()
+            });
+            Ok(Run {
+                status: ended.status,
+                saved: saved.map(drop),
+                remarks: Vec::from_iter(remark),
+            })
         })
     }
 }

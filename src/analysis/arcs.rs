@@ -5,7 +5,7 @@ use super::rows::Rows;
 use super::shared_counters::SharedCounters;
 use super::{callers, fold, samples};
 use crate::bytes::reserve_large;
-use crate::elf::{Code, Flow, Target};
+use crate::elf::{Code, CodeKind, Flow, Target};
 use crate::model::{Arc, Call, Counting, FunctionId, Note, NoteKind, Origin, Recording};
 use crate::words::count;
 
@@ -79,9 +79,13 @@ fn attribute_callees(
         let to = object.file.code_address(arc.to);
         let code = object.code_at(to);
         let is_sound = match (counting, code) {
-            (Counting::Plt { .. }, Some(code)) => code.start == to && object.stub(code).is_none(),
-            // What an IFUNC picks need have neither a symbol nor an unwind range.
-            (Counting::Plt { .. }, None) => has_ifuncs && object.file.is_code(to),
+            (Counting::Plt { .. }, Some(code)) if code.start == to => object.stub(code).is_none(),
+            // What an IFUNC picks need have neither a symbol nor an unwind range of its own.
+            (Counting::Plt { .. }, _) => {
+                has_ifuncs
+                    && object.file.is_code(to)
+                    && code.is_none_or(|code| code.kind == CodeKind::Unnamed)
+            }
             (Counting::Prologue { .. }, _) => object.file.is_code(to),
         };
         is_sound.then_some(code)

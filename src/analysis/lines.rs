@@ -78,10 +78,14 @@ pub fn locate(profile: &mut Profile, objects: &[Located], call_sites: &CallSites
         return;
     }
     for call in &mut profile.calls {
-        call.line = call.caller.and_then(|caller| {
-            let site = *call_sites.by_call.get(&(caller, call.callee))?;
-            object_of(objects, &profile.functions[caller])?.dwarf()?.frames(site).pop()?.line
-        });
+        // The address of a frame in unknown code may be anything.
+        call.line = call
+            .caller
+            .filter(|&caller| profile.functions[caller].address.is_some())
+            .and_then(|caller| {
+                let site = *call_sites.by_call.get(&(caller, call.callee))?;
+                object_of(objects, &profile.functions[caller])?.dwarf()?.frames(site).pop()?.line
+            });
     }
 }
 

@@ -39,7 +39,7 @@ pub struct Cli {
     pub report: ReportArgs,
 
     /// List the files that were looked for
-    #[arg(short, long, global = true, help_heading = "Options")]
+    #[arg(short, long, global = true, help_heading = "Other")]
     pub verbose: bool,
 
     /// Write the man pages and shell completions under this folder
@@ -47,7 +47,7 @@ pub struct Cli {
     pub generate: Option<PathBuf>,
 
     /// Print help
-    #[arg(short, long, short_alias = '?', alias = "usage", action = ArgAction::HelpShort, global = true, help_heading = "Options")]
+    #[arg(short, long, short_alias = '?', alias = "usage", action = ArgAction::HelpShort, global = true, help_heading = "Other")]
     help: Option<bool>,
 }
 

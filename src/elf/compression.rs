@@ -1,6 +1,6 @@
 //! Compressed sections: zlib and zstd for DWARF, xz for MiniDebugInfo.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 
 use goblin::elf::compression_header::CompressionHeader;
 use goblin::elf::section_header::SHF_COMPRESSED;
@@ -58,22 +58,37 @@ fn expand(method: u32, mut packed: &[u8], size: u64) -> io::Result<Vec<u8>> {
 }
 
 pub fn expand_xz(mut packed: &[u8]) -> io::Result<Vec<u8>> {
-    let mut output = Bounded(Vec::new());
-    lzma_rs::xz_decompress(&mut packed, &mut output).map_err(io::Error::other)?;
-    Ok(output.0)
+    // The decoder holds a whole block in memory, so the limit must be checked beforehand.
+    match xz_size(packed) {
+        Some(..=MAX_MINI_DEBUG_INFO) => {}
+        Some(_) => return Err(io::Error::other("it expands past the limit of 256 MiB")),
+        None => return Err(io::Error::other("it is not a whole xz stream")),
+    }
+    let mut data = Vec::new();
+    lzma_rs::xz_decompress(&mut packed, &mut data).map_err(io::Error::other)?;
+    Ok(data)
 }
 
-struct Bounded(Vec<u8>);
-
-impl Write for Bounded {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.0.len() + bytes.len() > MAX_MINI_DEBUG_INFO {
-            return Err(io::Error::other("it expands past the limit of 256 MiB"));
+/// Adds up the sizes in the headers of a stream's LZMA2 chunks, which bind the decoder.
+fn xz_size(stream: &[u8]) -> Option<usize> {
+    let byte = |at: usize| stream.get(at).copied().map(usize::from);
+    let length = |at: usize| Some((byte(at)? << 8 | byte(at + 1)?) + 1);
+    let check_bytes = (byte(7)? & 0xf).checked_sub(1).map_or(0, |kind| 4 << (kind / 3));
+    let (mut at, mut size) = (12, 0usize);
+    // A zero byte ends the blocks, and within a block the chunks.
+    while let header_words @ 1.. = byte(at)? {
+        at += 4 * (header_words + 1);
+        while let control @ 1.. = byte(at)? {
+            let (expanded, stored) = match control {
+                ..0x80 => (length(at + 1)?, 3 + length(at + 1)?),
+                _ => (
+                    ((control & 0x1f) << 16) + length(at + 1)?,
+                    5 + usize::from(control >= 0xc0) + length(at + 3)?,
+                ),
+            };
+            (at, size) = (at + stored, size.saturating_add(expanded));
         }
-        self.0.write(bytes)
+        at = (at + 1).next_multiple_of(4) + check_bytes;
     }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
+    Some(size)
 }

@@ -268,7 +268,8 @@ impl<'a> Object<'a> {
             ElfFile::parse_debug_file(self.finder.store.keep(bytes)).map_err(std::io::Error::other)
         });
         (self.finder.log)(&self.location, "has MiniDebugInfo");
-        file.map_err(|error| self.complain(format!("its MiniDebugInfo is damaged: {error}"))).ok()
+        file.map_err(|error| self.complain(format!("its MiniDebugInfo cannot be read: {error}")))
+            .ok()
     }
 
     fn debug_file(&self) -> Option<&DebugFile<'a>> {

@@ -75,8 +75,7 @@ impl Manifest {
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join(MANIFEST);
         let bytes = Bytes::map(&path).map_err(|error| Error::io("read", &path, &error))?;
-        parse_versioned(&bytes, WHAT, ("version", VERSION), |manifest: &Self| manifest.version)
-            .map_err(|error| error.at(&path))
+        parse_versioned(&bytes, WHAT, VERSION).map_err(|error| error.at(&path))
     }
 }
 

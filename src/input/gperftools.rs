@@ -12,6 +12,8 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
+use rustc_hash::FxHashMap;
+
 use super::InputError;
 use crate::bytes::Layout;
 use crate::model::{
@@ -103,6 +105,7 @@ fn read_stacks<'b>(
     layout: Layout,
 ) -> Result<Option<&'b [u8]>, InputError> {
     let word = layout.word_size;
+    let mut known = FxHashMap::default();
     while let (Some(samples), Some(depth)) = (layout.word(bytes, 0), layout.word(bytes, word)) {
         if depth == 0 || depth > MAX_STACK_DEPTH as u64 {
             let cause = format!("a stack has {depth} frames, and the limit is {MAX_STACK_DEPTH}");
@@ -116,16 +119,23 @@ fn read_stacks<'b>(
         if samples == 0 {
             return Ok(Some(rest));
         }
-        let addresses = addresses.chunks_exact(word).filter_map(|at| layout.word(at, 0));
-        let mut frames: Vec<_> = addresses.map(|address| Frame { object: 0, address }).collect();
-        // Old versions give the interrupted instruction twice.
-        if frames.get(1) == frames.first() {
-            frames.remove(1);
-        }
-        if DEEPEST.contains(&frames.len()) {
+        // A long run writes the same stacks again and again.
+        let position = *known.entry(addresses).or_insert_with(|| {
+            let addresses = addresses.chunks_exact(word).filter_map(|at| layout.word(at, 0));
+            let mut frames: Vec<_> =
+                addresses.map(|address| Frame { object: 0, address }).collect();
+            // Old versions give the interrupted instruction twice.
+            if frames.get(1) == frames.first() {
+                frames.remove(1);
+            }
+            recording.stacks.push(RecordedStack { frames, samples: 0 });
+            recording.stacks.len() - 1
+        });
+        let stack = &mut recording.stacks[position];
+        stack.samples = stack.samples.saturating_add(samples);
+        if DEEPEST.contains(&stack.frames.len()) {
             recording.cut_samples = recording.cut_samples.saturating_add(samples);
         }
-        recording.stacks.push(RecordedStack { frames, samples });
     }
     Ok(None)
 }

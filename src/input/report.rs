@@ -2,8 +2,8 @@
 
 use std::borrow::Cow;
 
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
 
 use super::InputError;
 use crate::model::{FunctionId, MAX_STACK_DEPTH, Profile, SCHEMA};
@@ -27,31 +27,34 @@ fn without_byte_order_mark(bytes: &[u8]) -> Cow<'_, [u8]> {
     }
 }
 
-/// Parses a document whose field `version_field` may say that it is from a later release.
+/// Reports and manifests each state their version in one of these fields.
+#[derive(Deserialize)]
+struct Versions {
+    schema: Option<u64>,
+    version: Option<u64>,
+}
+
+/// Parses a document, unless it says that its format is later than `known`.
 pub(super) fn parse_versioned<T: DeserializeOwned>(
     bytes: &[u8],
     what: &'static str,
-    (version_field, known): (&str, u32),
-    version: impl Fn(&T) -> u32,
+    known: u32,
 ) -> Result<T, InputError> {
     let text = without_byte_order_mark(bytes);
-    let parsed = serde_json::from_slice::<T>(&text);
-    let stated = match &parsed {
-        Ok(document) => Some(version(document).into()),
-        Err(_) => (serde_json::from_slice::<Value>(&text).ok())
-            .and_then(|document| document.get(version_field)?.as_u64()),
-    };
+    let stated = serde_json::from_slice::<Versions>(&text)
+        .ok()
+        .and_then(|found| found.schema.or(found.version));
     if let Some(newer) = stated.filter(|&stated| stated > known.into()) {
         return Err(InputError::Newer(newer));
     }
-    parsed.map_err(|error| match error.is_eof() {
+    serde_json::from_slice(&text).map_err(|error| match error.is_eof() {
         true => InputError::Cut(what, "a value"),
         false => InputError::Damaged(what, error.to_string()),
     })
 }
 
 pub fn read(bytes: &[u8]) -> Result<Profile, InputError> {
-    let mut profile = parse_versioned(bytes, WHAT, ("schema", SCHEMA), |p: &Profile| p.schema)?;
+    let mut profile: Profile = parse_versioned(bytes, WHAT, SCHEMA)?;
     check(&profile).map_err(|cause| InputError::Damaged(WHAT, cause.into()))?;
     for call in profile.calls.iter_mut().filter(|call| call.weight == 0.0) {
         call.weight = call.count.map_or(call.samples, |count| count as f64);

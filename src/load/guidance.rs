@@ -106,7 +106,11 @@ pub fn empty_file(path: &Path, object: Option<&Object>, has_other_data: bool) ->
     let error = Error::file(path, "the file is empty");
     let name = file_name(path);
     match object {
-        None if has_other_data && !name.contains("prof") => error.advise("Copy or build it again."),
+        None if !name.contains("prof")
+            && (has_other_data || name.contains(".so") || name.ends_with(".json")) =>
+        {
+            error.advise("Copy or make it again.")
+        }
         Some(library) if !library.file.is_program() => {
             let error = error.advise(
                 "ld.so leaves an empty profile if the disk is full. Delete it and record again.",

@@ -1,4 +1,5 @@
 //! A flame graph as a standalone SVG. It has no script, so it is safe to embed anywhere.
+//! Callers are on top, so that a deep graph opens at its wide end.
 
 use std::io::{self, BufWriter, Write};
 
@@ -28,7 +29,8 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     );
     let remarks: Vec<_> = [summary].into_iter().chain(omission(profile)).collect();
     let rows = boxes.iter().map(|flame| flame.depth + 2).max().unwrap_or(1);
-    let height = 56 + ROW * (remarks.len() + rows);
+    let top = 42 + ROW * remarks.len();
+    let height = top + ROW * rows + 12;
 
     let mut out = BufWriter::new(out);
     writeln!(out, r#"<?xml version="1.0" encoding="UTF-8"?>"#)?;
@@ -52,7 +54,7 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     }
     let mut draw = |name: &str, fill: &str, row: usize, offset: u64, samples: u64| {
         let (x, y, width) =
-            (MARGIN + offset as f64 * scale, height - 10 - ROW * (row + 1), samples as f64 * scale);
+            (MARGIN + offset as f64 * scale, top + ROW * row, samples as f64 * scale);
         let tip = format!(
             "{name} ({}, {:.2}%)",
             count(samples, "sample"),

@@ -149,7 +149,7 @@ impl<'w> Page<'w> {
                     sender.send(text).ok()
                 })
             };
-            let has_help = batches > 2 && thread::Builder::new().spawn_scoped(scope, help).is_ok();
+            let has_help = batches > 3 && thread::Builder::new().spawn_scoped(scope, help).is_ok();
             (0..batches).try_for_each(|batch| {
                 match (has_help && batch % 2 == 1).then(|| receiver.recv()) {
                     Some(Ok(text)) => self.flush().and_then(|()| self.out.write_all(&text)),

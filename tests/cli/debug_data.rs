@@ -108,6 +108,8 @@ fn zstd_and_mini_debug_info() {
     let split = Split::new("");
     split.sh("objcopy --strip-debug x.debug mini; xz mini; objcopy --add-section .gnu_debugdata=mini.xz lib/libx.so");
     assert_eq!(split.dir.report("lib/libx.so p").names()[0], "grind");
+    split.sh("head -c 300M /dev/zero | xz -0 --block-size=100MiB >mini.xz; objcopy --update-section .gnu_debugdata=mini.xz lib/libx.so");
+    has(split.is_unnamed("").note("debug-data"), &["limit of 256 MiB"]);
     split.sh("objcopy --compress-debug-sections=zstd full.so lib/libx.so");
     split.has_lines("");
 }

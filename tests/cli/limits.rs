@@ -75,3 +75,11 @@ fn a_file_that_shrinks_while_it_is_read_gives_an_error() {
         &["shrank"],
     );
 }
+
+#[test]
+fn frames_at_the_ends_of_the_address_space_are_unknown_code() {
+    let dir = Dir::new();
+    dir.sh("cp -r $S/../fixtures/recording-1-stacks r; chmod -R u+w r");
+    dir.write("r/stacks.gz", "3 2:ffffffffffffffff 2:0\n");
+    assert_eq!(dir.report("r --line --inlines").own("<unknown in libshares.so>"), 3);
+}

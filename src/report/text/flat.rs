@@ -43,9 +43,17 @@ pub fn write_top_rows(
 }
 
 fn table(profile: &Profile, page: &mut Page, most_rows: usize) -> io::Result<()> {
-    let rows = || {
-        profile.functions.iter().filter(|f| f.self_samples > 0 || f.calls.is_some()).take(most_rows)
-    };
+    let mut cumulative = 0;
+    let listed = profile
+        .functions
+        .iter()
+        .filter(|function| function.self_samples > 0 || function.calls.is_some());
+    let listed = listed.take(most_rows).map(|function| {
+        cumulative += function.self_samples;
+        (function, cumulative as f64)
+    });
+    let listed: Vec<_> = listed.collect();
+    let rows = || listed.iter().map(|&(function, _)| function);
     let (unit, per_second) = per_call_unit(profile, rows());
     let calls_width = rows()
         .filter_map(|f| f.calls?.checked_ilog10())
@@ -58,10 +66,9 @@ fn table(profile: &Profile, page: &mut Page, most_rows: usize) -> io::Result<()>
     page.text(" time   seconds   seconds ").spaces(calls_width - 8);
     page.line(&format!("   calls  {unit}/call  {unit}/call  name"))?;
 
-    let (mut cumulative, decimals) = (0.0, decimals(profile));
-    for function in rows() {
+    let decimals = decimals(profile);
+    page.in_parallel(&listed, |page, _, &(function, cumulative)| {
         let own = function.self_samples as f64;
-        cumulative += own;
         page.style(heat(profile.percent(own))).fixed(profile.percent(own), 6, 2).text(" ");
         page.fixed(profile.seconds(cumulative), 9, decimals).text(" ");
         page.fixed(profile.seconds(own), 8, decimals).text(" ");
@@ -78,9 +85,8 @@ fn table(profile: &Profile, page: &mut Page, most_rows: usize) -> io::Result<()>
             None => page.spaces(17),
         };
         name_with_object(page.text("  "), profile, function);
-        page.end()?;
-    }
-    Ok(())
+        page.end()
+    })
 }
 
 /// Dividing by a count that is known to be too low would give a wrong time.

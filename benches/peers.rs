@@ -46,7 +46,8 @@ fn tree() {
         make(
             &format!("lib{name}.so.profile"),
             &format!(
-                "cc -O0 -falign-functions=32 -fPIC -shared -Wl,-z,noseparate-code,-soname,lib{name}.so {name}.c -o lib{name}.so
+                "cc -O0 -falign-functions=32 -fPIC -shared \
+                 -Wl,-z,noseparate-code,-soname,lib{name}.so {name}.c -o lib{name}.so
                  cc -O1 $T/driver.c -L. -l{name} -Wl,-rpath,. -o {name}
                  LD_PROFILE=lib{name}.so LD_PROFILE_OUTPUT=. ./{name} 1"
             ),
@@ -119,7 +120,8 @@ fn gmon() {
     fs::write("program.c", tree_source(5_000)).expect("room for the source");
     make(
         "gmon",
-        "cc -O0 -pg program.c $T/driver.c -o program; mkdir gmon; for run in $(seq 1000); do GMON_OUT_PREFIX=gmon/$run ./program 0.01; done",
+        "cc -O0 -pg program.c $T/driver.c -o program; mkdir gmon; for run in $(seq 1000); do \
+         GMON_OUT_PREFIX=gmon/$run ./program 0.01; done",
     );
     let files = shell("echo gmon/*");
     let [ours, gprof, cat] = measure([
@@ -134,7 +136,8 @@ fn gmon() {
 fn record() {
     let work = COMPILE.replace("$T", &format!("{ROOT}/testlibs"));
     let perf = format!(
-        "perf record -q --no-buildid-cache -e cpu-clock -F 1000 --call-graph dwarf -o perf.data {work}"
+        "perf record -q --no-buildid-cache -e cpu-clock -F 1000 --call-graph dwarf -o perf.data \
+         {work}"
     );
     let [ours, alone, perf] =
         measure([&format!("{SOPROF} record --stacks -o stacks {work}"), &work, &perf]);

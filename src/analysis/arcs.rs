@@ -1,4 +1,5 @@
-//! Turns counted arcs into calls between rows, mending or doubting those that the recorder got wrong.
+//! Turns counted arcs into calls between rows, mending or doubting those that the recorder got
+//! wrong.
 
 use super::flow::{Called, ControlFlow};
 use super::rows::Rows;
@@ -92,7 +93,8 @@ fn attribute_callees(
     };
     let mut callees: Vec<_> = recording.arcs.iter().map(callee).collect();
     if callees.contains(&None) {
-        // An old arc can end at some new function's entry by chance. It will not also follow a call.
+        // An old arc can end at some new function's entry by chance. It will not also follow a
+        // call.
         let has_exact_sites = matches!(counting, Counting::Plt { .. }) && object.can_decode();
         for (arc, callee) in recording.arcs.iter().zip(&mut callees).filter(|_| has_exact_sites) {
             callee.take_if(|code| {

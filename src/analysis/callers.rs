@@ -132,7 +132,8 @@ fn uncounted_calls(
             ways.entry(stub.start).or_insert((id, Target::Direct(stub.start)));
         }
     }
-    // A popular function has callers all over, but few functions ran. So the search starts at those.
+    // A popular function has callers all over, but few functions ran. So the search starts at
+    // those.
     let cold_parts =
         flow.cold_parts().iter().filter(|&(_, &parent)| rows.existing(0, parent).is_some());
     let cold_parts = cold_parts.filter_map(|(&start, _)| object.code_at(start));
@@ -163,8 +164,9 @@ fn mark_partial_counts(rows: &mut Rows, flow: &ControlFlow, mut partial: Vec<(Fu
     }
     partial.sort_by_key(|&(id, _)| std::cmp::Reverse(rows.profile.functions[id].self_samples));
     let message = format!(
-        "Some calls to {} bypass the PLT, where ld.so counts. A count marked + is a lower bound, and \
-         the counted callers are charged all of the time; `soprof record --stacks` measures it.",
+        "Some calls to {} bypass the PLT, where ld.so counts. A count marked + is a lower bound, \
+         and the counted callers are charged all of the time; `soprof record --stacks` measures \
+         it.",
         list(partial.iter().map(|&(_, code)| naming::of_code(flow.object, code)), 5)
     );
     let marked = partial.into_iter().map(|(id, _)| id).collect();

@@ -66,7 +66,8 @@ fn reconcile_counts(profile: &mut Profile, into: &[FunctionId]) {
         if entering().all(|(_, call)| call.callee == head) {
             continue;
         }
-        // A function jumps to its own second half, and -pg books that as one more call by its caller.
+        // A function jumps to its own second half, and -pg books that as one more call by its
+        // caller.
         let callers: FxHashSet<_> =
             entering().filter(|(_, call)| call.callee == head).map(|(_, c)| c.caller).collect();
         let known = repeated.len();
@@ -110,8 +111,9 @@ fn note_lower_bounds(profile: &mut Profile) {
         Some(note) => note.functions.extend(marked),
         None if marked.is_empty() => {}
         None => {
-            let message = "A count marked + is a lower bound: the calls to some of the function's clones \
-                           were not counted, or cannot be told from its own. Without --merge-clones each has its row.";
+            let message = "A count marked + is a lower bound: the calls to some of the function's \
+                           clones were not counted, or cannot be told from its own. Without \
+                           --merge-clones each has its row.";
             profile.notes.push(Note::new(NoteKind::PartialCounts, message).about(marked));
         }
     }

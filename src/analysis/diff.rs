@@ -203,7 +203,9 @@ fn notes(old: &Profile, new: &Profile) -> Vec<Note> {
         "Only one report has rows for inlined functions, which takes self time from the real ones."
             .into()
     } else if old.omitted_functions > 0 || new.omitted_functions > 0 {
-        "A report was narrowed when it was saved, so a function that seems new or vanished may only have been left out.".into()
+        "A report was narrowed when it was saved, so a function that seems new or vanished may \
+         only have been left out."
+            .into()
     } else {
         return notes;
     };

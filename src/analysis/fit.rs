@@ -58,14 +58,16 @@ pub fn fit(recording: &mut Recording, path: &Path, object: &Object) -> Result<()
     let is_same_class = word_size == object.file.layout.word_size as u64;
     let refuse = |what: &str, range: &Range<u64>| {
         let cause = format!(
-            "not a profile of {name}: it covers {} of a {}-bit {what}, but that has {}-bit code at {}",
+            "not a profile of {name}: it covers {} of a {}-bit {what}, but that has {}-bit code \
+             at {}",
             span(range),
             8 * word_size,
             8 * object.file.layout.word_size,
             span(&code),
         );
         let advice = format!(
-            "Give the very {what} that was recorded. If it was rebuilt since, delete the profile and record again."
+            "Give the very {what} that was recorded. If it was rebuilt since, delete the profile \
+             and record again."
         );
         Err(Error::file(path, cause).advise(advice))
     };

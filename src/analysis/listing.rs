@@ -245,8 +245,8 @@ fn add_instructions(
     }
     if spots.keys().any(|spot| spot.width > 1) {
         listing.remarks.push(
-            "Samples are kept in bins of 4 bytes, and a bin can span several instructions. Its samples \
-             stand at the first, and those marked \" may have taken any of them."
+            "Samples are kept in bins of 4 bytes, and a bin can span several instructions. Its \
+             samples stand at the first, and those marked \" may have taken any of them."
                 .into(),
         );
     }

@@ -107,7 +107,8 @@ fn edit_stacks(profile: &mut Profile, from_outside: bool, edit: impl Fn(&mut Vec
     order::retain(profile, |id| has_time[id]);
 }
 
-/// Keeps the samples of the focus and of all that it calls. Its callers stay, to show the way there.
+/// Keeps the samples of the focus and of all that it calls. Its callers stay, to show the way
+/// there.
 fn focus_on_calls(profile: &mut Profile, is_focus: &[bool]) {
     let closure = |index: CallIndex, other_end: fn(&Call) -> Option<FunctionId>| {
         let mut reached = is_focus.to_vec();

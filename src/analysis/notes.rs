@@ -89,9 +89,9 @@ impl<'a> Facts<'_, 'a> {
         let stacks = format!("`soprof record --stacks -- {}`", self.command());
         let message = match self.recording.scope {
             Scope::Library(_) => format!(
-                "There are no samples: under 10 ms were spent in the library's own code, or its work ran \
-                 in a forked child, with SIGPROF blocked or under another SIGPROF handler. {stacks} \
-                 sees all of those."
+                "There are no samples: under 10 ms were spent in the library's own code, or its \
+                 work ran in a forked child, with SIGPROF blocked or under another SIGPROF \
+                 handler. {stacks} sees all of those."
             ),
             Scope::Program(_) => {
                 let libraries = self.main_object().map(|program| dependencies(&program.location));
@@ -105,17 +105,15 @@ impl<'a> Facts<'_, 'a> {
                     )
                 });
                 format!(
-                    "There are no samples: -pg samples only the program's own code, so the work is in a \
-                     shared library, the kernel or a forked child, or took under 10 ms. {stacks} shows \
-                     it{}.",
+                    "There are no samples: -pg samples only the program's own code, so the work \
+                     is in a shared library, the kernel or a forked child, or took under 10 ms. \
+                     {stacks} shows it{}.",
                     counted.unwrap_or_default()
                 )
             }
-            _ => {
-                "There are no samples: the program used less CPU time than one sample stands for. \
-                  Time spent waiting is not sampled; give it more work."
-                    .into()
-            }
+            _ => "There are no samples: the program used less CPU time than one sample stands \
+                  for. Time spent waiting is not sampled; give it more work."
+                .into(),
         };
         Some(Note::new(NoteKind::NoSamples, message))
     }
@@ -125,7 +123,8 @@ impl<'a> Facts<'_, 'a> {
         // The 95% interval of a binomial share, which is widest at one half.
         let error = 98.0 / (total as f64).sqrt();
         let message = format!(
-            "With only {}, a share can be off by ±{error:.0}% of the total. Run longer, or add up several runs.",
+            "With only {}, a share can be off by ±{error:.0}% of the total. Run longer, or add up \
+             several runs.",
             count(total, "sample")
         );
         Some(Note::new(NoteKind::FewSamples, message))
@@ -134,32 +133,32 @@ impl<'a> Facts<'_, 'a> {
     fn no_calls(&self) -> Option<Note> {
         let message = match self.recording.counting.filter(|_| self.recording.arcs.is_empty())? {
             Counting::Plt { .. } => format!(
-                "No calls were counted. ld.so sees only calls through a PLT: none by dlsym, a function \
-                 pointer or -fno-plt, and none on ppc64 ELFv1. `soprof record --stacks -- {}` finds the \
-                 callers.",
+                "No calls were counted. ld.so sees only calls through a PLT: none by dlsym, a \
+                 function pointer or -fno-plt, and none on ppc64 ELFv1. `soprof record --stacks \
+                 -- {}` finds the callers.",
                 self.command()
             ),
-            Counting::Prologue { .. } => {
-                "No calls were counted, which happens when -pg is given only \
-                 at link time, or everything is inlined into main. Compile each file with -pg too."
-                    .into()
-            }
+            Counting::Prologue { .. } => "No calls were counted, which happens when -pg is given \
+                                          only at link time, or everything is inlined into main. \
+                                          Compile each file with -pg too."
+                .into(),
         };
         Some(Note::new(NoteKind::NoCalls, message))
     }
 
     fn threads(&self) -> Option<Note> {
         self.instrumented_program().filter(|program| program.uses_any(&THREAD_STARTERS))?;
-        let message = "The program can start threads, and -pg drops a call while another thread is \
-                       counting one, so counts may be too low. Run it with one thread for exact counts.";
+        let message = "The program can start threads, and -pg drops a call while another thread \
+                       is counting one, so counts may be too low. Run it with one thread for \
+                       exact counts.";
         Some(Note::new(NoteKind::Threads, message)).filter(|_| !self.recording.arcs.is_empty())
     }
 
     fn forks(&self) -> Option<Note> {
         self.instrumented_program().filter(|program| program.uses_any(&["fork"]))?;
-        let message = "The program can fork. A forked child's file repeats what its parent had counted \
-                       until then and gains no samples, so adding the two counts that part twice. \
-                       `soprof record --stacks` follows forks.";
+        let message = "The program can fork. A forked child's file repeats what its parent had \
+                       counted until then and gains no samples, so adding the two counts that \
+                       part twice. `soprof record --stacks` follows forks.";
         Some(Note::new(NoteKind::ForkedChild, message))
     }
 
@@ -170,17 +169,18 @@ impl<'a> Facts<'_, 'a> {
         let least_seconds = 0.1;
         let message = match self.recording.scope {
             Scope::Library(_) if cpu.total() - sampled > sampled.max(least_seconds) => format!(
-                "Only {sampled:.2} s of the command's {:.2} s of CPU time ({:.0}%) are in the library's own \
-                 code; the rest went to other objects, the kernel and ld.so's counting. \
-                 `soprof record --stacks -- {}` shows where.",
+                "Only {sampled:.2} s of the command's {:.2} s of CPU time ({:.0}%) are in the \
+                 library's own code; the rest went to other objects, the kernel and ld.so's \
+                 counting. `soprof record --stacks -- {}` shows where.",
                 cpu.total(),
                 percent(sampled, cpu.total()),
                 self.command()
             ),
             Scope::UserSpace if cpu.system > (0.05 * cpu.total()).max(least_seconds / 2.0) => {
                 format!(
-                    "{:.0}% of the CPU time ({:.2} s of {:.2} s) was in the kernel, which you may not sample, and \
-                 is not in this report. Record as root, or set kernel.perf_event_paranoid to 1.",
+                    "{:.0}% of the CPU time ({:.2} s of {:.2} s) was in the kernel, which you may \
+                     not sample, and is not in this report. Record as root, or set \
+                     kernel.perf_event_paranoid to 1.",
                     percent(cpu.system, cpu.total()),
                     cpu.system,
                     cpu.total()
@@ -199,8 +199,8 @@ impl<'a> Facts<'_, 'a> {
         let stray: u64 =
             self.recording.bins.iter().filter(|bin| !is_code(bin)).map(|bin| bin.samples).sum();
         let message = format!(
-            "{} lie where {} has no code, so the profile is from another build, at least in part. Any \
-             name here may be wrong: delete the profile and record again.",
+            "{} lie where {} has no code, so the profile is from another build, at least in part. \
+             Any name here may be wrong: delete the profile and record again.",
             self.share(stray),
             object.name()
         );
@@ -242,8 +242,8 @@ impl<'a> Facts<'_, 'a> {
             .filter(|(_, names)| names.len() > 1)
             .collect();
         let message = format!(
-            "Functions with identical code were folded into one, so a row's time may be that of any of \
-             them: {}. Build with -fno-ipa-icf and link without --icf to part them.",
+            "Functions with identical code were folded into one, so a row's time may be that of \
+             any of them: {}. Build with -fno-ipa-icf and link without --icf to part them.",
             list(rows.iter().map(|(_, names)| names[..names.len().min(3)].join(" or ")), 4)
         );
         let ids = rows.iter().map(|&(id, _)| id).collect();
@@ -267,8 +267,8 @@ impl<'a> Facts<'_, 'a> {
         let reasons: Vec<_> =
             self.profile.objects.iter().zip(self.objects).filter_map(reason).collect();
         let message = format!(
-            "No names for {}, with {}. Give the recorded file as an argument, or the root of a tree \
-             that holds it as --sysroot.",
+            "No names for {}, with {}. Give the recorded file as an argument, or the root of a \
+             tree that holds it as --sysroot.",
             list(reasons.iter(), 4),
             self.share(rows.iter().map(|row| row.self_samples).sum())
         );
@@ -279,8 +279,8 @@ impl<'a> Facts<'_, 'a> {
     fn lost_samples(&self) -> Option<Note> {
         let lost = Some(self.recording.lost_samples).filter(|&lost| lost > 0)?;
         let message = format!(
-            "The kernel dropped {} because the recorder fell behind, and they are not in the totals. \
-             Lower --frequency, or raise `ulimit -l` for larger buffers.",
+            "The kernel dropped {} because the recorder fell behind, and they are not in the \
+             totals. Lower --frequency, or raise `ulimit -l` for larger buffers.",
             count(lost, "sample")
         );
         Some(Note::new(NoteKind::LostSamples, message))
@@ -289,8 +289,9 @@ impl<'a> Facts<'_, 'a> {
     fn cut_stacks(&self) -> Option<Note> {
         let cut = Some(self.recording.cut_samples).filter(|&cut| cut > 0)?;
         let message = format!(
-            "{} lack their outer frames, because the stack was too deep or ran through code without \
-             unwind data. Own times hold, but outer functions' totals are that much too low.",
+            "{} lack their outer frames, because the stack was too deep or ran through code \
+             without unwind data. Own times hold, but outer functions' totals are that much too \
+             low.",
             self.share(cut)
         );
         Some(Note::new(NoteKind::CutStacks, message))
@@ -305,7 +306,8 @@ pub fn add_about_debug_data(profile: &mut Profile, objects: &[Located], detail: 
     let problems: Vec<_> = objects.iter().filter_map(Located::get).filter_map(problem).collect();
     if !problems.is_empty() {
         let message = format!(
-            "{}. That can cost names and lines, but no samples; install or build the matching debug data.",
+            "{}. That can cost names and lines, but no samples; install or build the matching \
+             debug data.",
             list(problems.iter(), 3)
         );
         profile.notes.push(Note::new(NoteKind::DebugData, message));
@@ -323,7 +325,8 @@ pub fn add_about_debug_data(profile: &mut Profile, objects: &[Located], detail: 
     without.dedup();
     if !without.is_empty() {
         let message = format!(
-            "No lines or inlined functions are known for {}. Build with -g, or install the debug package.",
+            "No lines or inlined functions are known for {}. Build with -g, or install the debug \
+             package.",
             list(without.iter(), 4)
         );
         profile.notes.push(Note::new(NoteKind::NoLines, message));

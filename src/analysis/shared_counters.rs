@@ -79,8 +79,9 @@ impl SharedCounters {
             named.map(|code| naming::of_code(object, code)).collect::<Vec<_>>().join(" with ")
         };
         let message = format!(
-            "ld.so keeps one counter for functions that start close together, so a count marked * may \
-             include or lack a neighbour's calls: {}. Rebuild with -falign-functions=32 to part them.",
+            "ld.so keeps one counter for functions that start close together, so a count marked * \
+             may include or lack a neighbour's calls: {}. Rebuild with -falign-functions=32 to \
+             part them.",
             list(blocks.iter().enumerate().map(group), NAMED_BLOCKS)
         );
         rows.profile.notes.push(Note::new(NoteKind::SharedCounter, message).about(marked));

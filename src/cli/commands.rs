@@ -91,8 +91,10 @@ pub fn annotate(args: AnnotateArgs, console: &Console) -> Result<u8> {
             Some(pattern) => format!("no function that ran matches `{pattern}`"),
             None => "no function has samples at a known address".into(),
         };
-        return Err(Error::new(format!("nothing to annotate: {cause}"))
-            .advise("`soprof -p` lists the functions, and --inlines adds inlined ones. A JSON report has no code."));
+        return Err(Error::new(format!("nothing to annotate: {cause}")).advise(
+            "`soprof -p` lists the functions, and --inlines adds inlined ones. A JSON report has \
+             no code.",
+        ));
     }
     let sources = profile
         .functions
@@ -135,7 +137,9 @@ pub fn diff(args: DiffArgs, console: &Console) -> Result<u8> {
     match args.fail_above {
         Some(limit) if growth > limit && !diff.within_noise => {
             console.remark(&format!(
-                "Total time grew from {:.3} s to {:.3} s, which is more than {limit}% and beyond noise.", diff.old_seconds, diff.new_seconds
+                "Total time grew from {:.3} s to {:.3} s, which is more than {limit}% and beyond \
+                 noise.",
+                diff.old_seconds, diff.new_seconds
             ));
             Ok(OVER_THRESHOLD)
         }

@@ -6,8 +6,9 @@ use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 /// Reading a mapped file past its new end raises SIGBUS.
 pub fn explain_shrinking_files() {
     extern "C" fn explain(_: libc::c_int) {
-        const MESSAGE: &str = "soprof: error: an input file shrank, or its disk failed, while it was being read\n  \
-                               Let whatever writes the library or the profile finish, then try again.\n";
+        const MESSAGE: &str = "soprof: error: an input file shrank, or its disk failed, while it \
+                               was being read\n  Let whatever writes the library or the profile \
+                               finish, then try again.\n";
         // SAFETY: both calls are safe in a signal handler, and the message is static.
         #[expect(unsafe_code)]
         unsafe {

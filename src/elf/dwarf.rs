@@ -63,7 +63,8 @@ impl<'a> Dwarf<'a> {
         }
         let sections = Arc::new(sections);
         let context = addr2line::Context::from_arc_dwarf(sections.clone())?;
-        // addr2line passes over a unit that it cannot read. Damage to a whole section shows in the first.
+        // addr2line passes over a unit that it cannot read. Damage to a whole section shows in the
+        // first.
         let damage = sections.units().next()?.and_then(|first| sections.unit(first).err());
         Ok(Self { context, sections, units: Default::default(), damage: Cell::new(damage) })
     }

@@ -72,6 +72,11 @@ impl Manifest {
         }
     }
 
+    /// The parallel job that this is the top folder of.
+    pub fn job(&self) -> Option<&str> {
+        if let Content::Ranks { job } = &self.content { Some(job) } else { None }
+    }
+
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join(MANIFEST);
         let bytes = Bytes::map(&path).map_err(|error| Error::io("read", &path, &error))?;
@@ -88,14 +93,17 @@ pub fn is_recording(folder: &Path) -> bool {
 /// Whether `file` is the manifest or the data of a recording.
 pub fn owns(file: &Path) -> bool {
     let folder = file.with_file_name("");
+    let is_data = |manifest: Manifest| match manifest.content {
+        Content::LdProfile { data } | Content::Stacks { data, .. } => file.ends_with(data),
+        Content::Ranks { .. } => false,
+    };
     is_recording(&folder)
-        && (file.ends_with(MANIFEST)
-            || matches!(Manifest::read(&folder), Ok(Manifest { content: Content::Stacks { data, .. }, .. }) if file.ends_with(&data)))
+        && (file.ends_with(MANIFEST) || Manifest::read(&folder).is_ok_and(is_data))
 }
 
 /// The folders that hold data: the recording itself, or its ranks in order.
 pub fn parts(folder: &Path) -> Result<Vec<PathBuf>> {
-    if !matches!(Manifest::read(folder)?.content, Content::Ranks { .. }) {
+    if Manifest::read(folder)?.job().is_none() {
         return Ok(vec![folder.to_owned()]);
     }
     let entries = fs::read_dir(folder).map_err(|error| Error::io("read", folder, &error))?;
@@ -163,8 +171,9 @@ pub fn read_part(part: &Path) -> Result<Recording> {
     }
     if !manifest.other_builds.is_empty() {
         let message = format!(
-            "The command also loaded or wrote another build of the library ({}), and ld.so adds all builds \
-             to one file. Any name or count here may be wrong: record one build at a time.",
+            "The command also loaded or wrote another build of the library ({}), and ld.so adds \
+             all builds to one file. Any name or count here may be wrong: record one build at a \
+             time.",
             list(manifest.other_builds.iter(), 3)
         );
         recording.notes.push(Note::new(NoteKind::StaleProfile, message));

@@ -74,23 +74,23 @@ pub fn read(bytes: &[u8]) -> Result<Recording, InputError> {
         note(
             NoteKind::Truncated,
             "The file is cut short, and with it the memory map that names the code. gperftools \
-             writes that only at a normal exit: let the program return from main, or use \
-             `soprof record --stacks`.",
+             writes that only at a normal exit: let the program return from main, or use `soprof \
+             record --stacks`.",
         );
     }
     if recognise(copy) {
         note(
             NoteKind::ForkedChild,
-            "The file holds a second profile, from a fork. A child's copy repeats the samples from \
-             before the fork, so only the first profile was read. `soprof record --stacks` follows \
-             forks.",
+            "The file holds a second profile, from a fork. A child's copy repeats the samples \
+             from before the fork, so only the first profile was read. `soprof record --stacks` \
+             follows forks.",
         );
     }
     if header.period < 1_000_000 / USUAL_TICK_RATE {
         let rate = 1_000_000 / header.period;
         let message = format!(
-            "The file states {rate} Hz, but many kernels deliver at most {USUAL_TICK_RATE} Hz. Shares \
-             hold, while the seconds may be too low: set CPUPROFILE_FREQUENCY to \
+            "The file states {rate} Hz, but many kernels deliver at most {USUAL_TICK_RATE} Hz. \
+             Shares hold, while the seconds may be too low: set CPUPROFILE_FREQUENCY to \
              {USUAL_TICK_RATE} or less, or use `soprof record --stacks`."
         );
         note(NoteKind::HighFrequency, &message);

@@ -123,15 +123,15 @@ fn note_repeats(recording: &mut Recording) {
         return;
     } else if distinct.len() > MAX_LINKED_ARCS {
         format!(
-            "The file has {repeats}: either several runs wrote to it, which lets ld.so count calls \
-             for the wrong function, or one run passed 65,535 arcs, which looks the same. Record \
-             each process into a new file to be sure."
+            "The file has {repeats}: either several runs wrote to it, which lets ld.so count \
+             calls for the wrong function, or one run passed 65,535 arcs, which looks the same. \
+             Record each process into a new file to be sure."
         )
     } else {
         format!(
-            "Several runs or processes wrote to this file ({repeats}), which lets ld.so count calls \
-             for the wrong function. Record each into a new file, as `soprof record` does, and \
-             give soprof all of them."
+            "Several runs or processes wrote to this file ({repeats}), which lets ld.so count \
+             calls for the wrong function. Record each into a new file, as `soprof record` does, \
+             and give soprof all of them."
         )
     };
     recording.notes.push(Note::new(NoteKind::RepeatedRuns, message));

@@ -142,7 +142,10 @@ impl Sorter<'_, '_> {
         }
         if self.found.data.len() == known {
             return Err(Error::file(path, "this folder is not a recording and holds no profile")
-                .advise("Give a folder from `soprof record`, or one with gmon.out, gperftools or LD_PROFILE files."));
+                .advise(
+                    "Give a folder from `soprof record`, or one with gmon.out, gperftools or \
+                     LD_PROFILE files.",
+                ));
         }
         if let Some(first) = empty.first() {
             let files = count(empty.len() as u64, "empty file");
@@ -158,7 +161,8 @@ impl Sorter<'_, '_> {
             match problem {
                 Problem::Unknown(bytes) if bytes.starts_with(b"#!") && names_its_objects => {
                     self.observer.remark(&format!(
-                        "{} is a script, so it was passed over: the profile names the real program.",
+                        "{} is a script, so it was passed over: the profile names the real \
+                         program.",
                         path.display()
                     ));
                 }
@@ -171,7 +175,10 @@ impl Sorter<'_, '_> {
                     let places = search::given_places(&path);
                     return Err(match objects.first().filter(|_| data.is_empty()) {
                         Some(object) => guidance::how_to_record(error, object, &places),
-                        None => error.advise("Check the path. A name without a slash is also looked for where ld.so keeps libraries and profiles."),
+                        None => error.advise(
+                            "Check the path. A name without a slash is also looked for where \
+                             ld.so keeps libraries and profiles.",
+                        ),
                     });
                 }
             }

@@ -25,7 +25,10 @@ pub fn how_to_record(error: Error, object: &Object, places: &[PathBuf]) -> Error
     let path = shell_word(&object.path);
     if object.file.is_program() {
         return error
-            .advise("A program writes gmon.out when it exits normally, if it was compiled and linked with -pg.")
+            .advise(
+                "A program writes gmon.out when it exits normally, if it was compiled and linked \
+                 with -pg.",
+            )
             .advise(format!("Without a rebuild: soprof record --stacks -- {path}"));
     }
     if let Some(reason) = object.file.why_unprofilable() {
@@ -96,8 +99,10 @@ pub fn unknown_file(path: &Path, bytes: &[u8]) -> Error {
         Error::file(path, "the file is cut short: it ends within its header")
             .advise("Copy the whole file again.")
     } else {
-        Error::file(path, "this is neither an ELF file nor a profile that soprof knows")
-            .advise("soprof reads LD_PROFILE, gmon.out and gperftools files, its own recordings and its JSON reports.")
+        Error::file(path, "this is neither an ELF file nor a profile that soprof knows").advise(
+            "soprof reads LD_PROFILE, gmon.out and gperftools files, its own recordings and its \
+             JSON reports.",
+        )
     }
 }
 
@@ -123,10 +128,19 @@ pub fn empty_file(path: &Path, object: Option<&Object>, has_other_data: bool) ->
         _ => {
             let siblings = siblings(path);
             error
-                .advise("gperftools leaves an empty file if the process is killed or calls _exit, if a wrapper script")
-                .advise("starts the real program, or if LD_PRELOAD is still exported and a later program overwrites it.")
+                .advise(
+                    "gperftools leaves an empty file if the process is killed or calls _exit, if \
+                     a wrapper script",
+                )
+                .advise(
+                    "starts the real program, or if LD_PRELOAD is still exported and a later \
+                     program overwrites it.",
+                )
                 .advise(match siblings.is_empty() {
-                    true => "Set LD_PRELOAD and CPUPROFILE for the real program alone, or use `soprof record --stacks`.",
+                    true => {
+                        "Set LD_PRELOAD and CPUPROFILE for the real program alone, or use `soprof \
+                         record --stacks`."
+                    }
                     false => "These files from its child processes do hold data:",
                 })
                 .advise_all(siblings)

@@ -26,7 +26,10 @@ pub fn locate<'a>(
         let is_same = |object: &Object| object.file.bytes == unused.file.bytes;
         if !located.iter().filter_map(Located::get).any(is_same) {
             let path = unused.path.display();
-            observer.remark(&format!("{path} was passed over: it is not among the files that the profile names, or is another build."));
+            observer.remark(&format!(
+                "{path} was passed over: it is not among the files that the profile names, or is \
+                 another build."
+            ));
         }
     }
     located

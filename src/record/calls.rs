@@ -168,15 +168,28 @@ fn nothing_recorded(library: &Library, loaded: &[Loaded]) -> Error {
     let error = match loaded.iter().find(is_it) {
         _ if loaded.is_empty() => {
             return error("ld.so reported no library at all")
-                .advise("The program may have failed to start, or may be static, set-ID or not linked to glibc.")
+                .advise(
+                    "The program may have failed to start, or may be static, set-ID or not linked \
+                     to glibc.",
+                )
                 .advise(USE_STACKS);
         }
-        Some(found) if found.name.as_os_str() != library.name => error(&format!("it was loaded as {}", found.name.display()))
-            .advise(format!("ld.so needs that very string. Record again with --loaded-as {}", shell_word(&found.name))),
+        Some(found) if found.name.as_os_str() != library.name => {
+            error(&format!("it was loaded as {}", found.name.display())).advise(format!(
+                "ld.so needs that very string. Record again with --loaded-as {}",
+                shell_word(&found.name)
+            ))
+        }
         Some(_) => error("it was loaded, but ld.so did not profile it")
-            .advise("It may lack PLT relocations, the disk may be full, or this machine's ld.so may have no profiler.")
+            .advise(
+                "It may lack PLT relocations, the disk may be full, or this machine's ld.so may \
+                 have no profiler.",
+            )
             .advise(USE_STACKS),
-        None => error("the command never loaded it").advise("Give --library one of the names below. Loads after `env -i`, sudo or ssh are not seen."),
+        None => error("the command never loaded it").advise(
+            "Give --library one of the names below. Loads after `env -i`, sudo or ssh are not \
+             seen.",
+        ),
     };
     let describe = |other: &Loaded| match other.paths.first().filter(|&path| *path != other.name) {
         Some(path) => format!("  {} ({})", other.name.display(), path.display()),
@@ -192,17 +205,17 @@ fn nothing_recorded(library: &Library, loaded: &[Loaded]) -> Error {
 fn explain_death(status: u8) -> Option<String> {
     let signal = Signal::try_from(i32::from(status) - 128).ok();
     let cause = match signal {
-        Some(Signal::SIGPROF) => {
-            "The command died of SIGPROF: it executed a program that does not load the library, and ld.so's \
-             timer outlived its handler. Record the last program directly."
-                .into()
-        }
+        Some(Signal::SIGPROF) => "The command died of SIGPROF: it executed a program that does \
+                                  not load the library, and ld.so's timer outlived its handler. \
+                                  Record the last program directly."
+            .into(),
         Some(signal @ (Signal::SIGSEGV | Signal::SIGBUS | Signal::SIGILL)) => format!(
-            "The command died of {signal}. If it does not without soprof, ld.so's profiler may be the cause: \
-             it can crash when threads make their first calls at once."
+            "The command died of {signal}. If it does not without soprof, ld.so's profiler may be \
+             the cause: it can crash when threads make their first calls at once."
         ),
-        _ if status == 127 => "The command ended with status 127, as it does when ld.so fails. Its own \
-             message above names what is missing; under LD_PROFILE a symbol is sought only when it is called."
+        _ if status == 127 => "The command ended with status 127, as it does when ld.so fails. \
+                               Its own message above names what is missing; under LD_PROFILE a \
+                               symbol is sought only when it is called."
             .into(),
         _ => return None,
     };

@@ -52,7 +52,9 @@ impl Folder {
         for _ in 0..MOST_ATTEMPTS {
             if !publish(&top, job).map_err(failure)? {
                 let Some(_lock) = lock(&top)? else { continue };
-                let is_ours = matches!((Manifest::read(&top), job), (Ok(Manifest { content: Content::Ranks { job: id }, .. }), Some(job)) if id == job.id);
+                let is_ours = job.is_some_and(|job| {
+                    Manifest::read(&top).is_ok_and(|found| found.job() == Some(&job.id))
+                });
                 // A rank that finds its own part there is running for the second time in its job.
                 if !is_ours || part.exists() {
                     kept = move_aside(&top)?.or(kept);

@@ -106,8 +106,14 @@ fn only_own_library(program: &Program, linked: &[Dependency]) -> Result<PathBuf>
         && let Ok(file) = ElfFile::parse(&bytes)
         && let Some(missing) = file.dynamic.needed().find(|name| !is_found(name))
     {
-        return Err(Error::file(&program.path, format!("it needs {}, which was not found", missing.display()))
-            .advise("Set LD_LIBRARY_PATH. If the program does start as it is, name the library with --library."));
+        return Err(Error::file(
+            &program.path,
+            format!("it needs {}, which was not found", missing.display()),
+        )
+        .advise(
+            "Set LD_LIBRARY_PATH. If the program does start as it is, name the library with \
+             --library.",
+        ));
     }
     let (cause, candidates) = match own[..] {
         [only] => return Ok(only.path.clone()),

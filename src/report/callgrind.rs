@@ -99,7 +99,8 @@ impl<'p, W: Write> Writer<'p, W> {
         }
         let callee = &self.profile.functions[call.callee];
         self.position("c", Some(callee))?;
-        // Readers would take the cost of `calls=0` for the caller's own, and that of recursion twice.
+        // Readers would take the cost of `calls=0` for the caller's own, and that of recursion
+        // twice.
         let cost = if call.is_recursive() { 0 } else { self.cost(call.samples) };
         writeln!(
             self.out,

@@ -14,8 +14,12 @@ pub fn write(diff: &Diff, colour: bool, out: &mut dyn Write) -> io::Result<()> {
         diff.change_percent.map(|percent| format!(", {percent:+.1}%")).unwrap_or_default();
     let verdict = if diff.within_noise { "within" } else { "beyond" };
     page.style(BOLD).heading(&format!(
-        "Total time: {:.3} s -> {:.3} s ({:+.3} s{percent}), {verdict} the sampling noise of ±{:.3} s",
-        diff.old_seconds, diff.new_seconds, diff.new_seconds - diff.old_seconds, diff.noise_seconds
+        "Total time: {:.3} s -> {:.3} s ({:+.3} s{percent}), {verdict} the sampling noise of \
+         ±{:.3} s",
+        diff.old_seconds,
+        diff.new_seconds,
+        diff.new_seconds - diff.old_seconds,
+        diff.noise_seconds
     ))?;
     page.line("------- self seconds -------  ------- total seconds ------  ------- calls -------")?;
     page.line(

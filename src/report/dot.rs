@@ -55,7 +55,8 @@ pub fn write(profile: &Profile, style: Style, out: &mut dyn Write) -> io::Result
         let time = (edge.samples > 0.0).then(|| format!("{percent:.2}%"));
         writeln!(
             out,
-            "  n{} -> n{} [color=\"{colour}\", fontcolor=\"{colour}\", penwidth={:.2}, style={line}, label={}];",
+            "  n{} -> n{} [color=\"{colour}\", fontcolor=\"{colour}\", penwidth={:.2}, \
+             style={line}, label={}];",
             edge.caller.index(),
             edge.callee.index(),
             (percent / 25.0).clamp(0.5, 4.0),

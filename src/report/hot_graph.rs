@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use crate::model::{Function, FunctionId, Origin, Profile};
 use crate::words::count;
 
-/// In a trimmed graph, a call with less than this percentage is drawn only if it is its callee's heaviest.
+/// In a trimmed graph, a call with less than this percentage is drawn only if it is its callee's
+/// heaviest.
 const LEAST_EDGE_PERCENT: f64 = 0.5;
 
 pub struct Edge {

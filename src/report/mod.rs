@@ -150,7 +150,8 @@ pub fn omission(profile: &Profile) -> Option<String> {
 pub fn how_totals_are_known(profile: &Profile) -> &'static str {
     match profile.inclusive {
         Inclusive::Estimated => {
-            "Stacks and total times are estimated from call counts, as if all calls to a function cost the same."
+            "Stacks and total times are estimated from call counts, as if all calls to a function \
+             cost the same."
         }
         Inclusive::Measured => "Total times are measured from sampled stacks.",
     }

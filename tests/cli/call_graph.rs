@@ -124,7 +124,8 @@ fn the_same_holds_for_aarch64() {
     let dir = Dir::new();
     dir.sh("aarch64-linux-gnu-gcc -O2 -fPIC -shared $T/callers.c -o libx.so");
     dir.sh("aarch64-linux-gnu-gcc -O2 $T/driver.c -L. -lx -o prog");
-    dir.sh("qemu-aarch64 -L /usr/aarch64-linux-gnu -E LD_LIBRARY_PATH=. -E LD_PROFILE=libx.so -E LD_PROFILE_OUTPUT=. prog 0.01");
+    dir.sh("qemu-aarch64 -L /usr/aarch64-linux-gnu -E LD_LIBRARY_PATH=. -E LD_PROFILE=libx.so -E \
+            LD_PROFILE_OUTPUT=. prog 0.01");
     check_callers(&dir);
 }
 

@@ -87,7 +87,8 @@ fn by_debug_link() {
 #[test]
 fn a_file_from_another_build_is_never_used() {
     let split = Split::new("");
-    split.sh("cc -O1 -g -fPIC -shared -Wl,--build-id=0x1234 $T/clones.c -o other; install -D other d/$BY_ID");
+    split.sh("cc -O1 -g -fPIC -shared -Wl,--build-id=0x1234 $T/clones.c -o other; install -D \
+              other d/$BY_ID");
     has(split.is_unnamed("--debug-dir d").note("debug-data"), &["build ID"]);
     split.sh("objcopy --add-gnu-debuglink=x.debug lib/libx.so; cp x.debug lib; echo >>lib/x.debug");
     has(split.is_unnamed("").note("debug-data"), &["CRC"]);
@@ -106,9 +107,11 @@ fn dwarf_4_and_5_plain_and_compressed() {
 #[ignore = "needs binutils 2.40 and xz"]
 fn zstd_and_mini_debug_info() {
     let split = Split::new("");
-    split.sh("objcopy --strip-debug x.debug mini; xz mini; objcopy --add-section .gnu_debugdata=mini.xz lib/libx.so");
+    split.sh("objcopy --strip-debug x.debug mini; xz mini; objcopy --add-section \
+              .gnu_debugdata=mini.xz lib/libx.so");
     assert_eq!(split.dir.report("lib/libx.so p").names()[0], "grind");
-    split.sh("head -c 300M /dev/zero | xz -0 --block-size=100MiB >mini.xz; objcopy --update-section .gnu_debugdata=mini.xz lib/libx.so");
+    split.sh("head -c 300M /dev/zero | xz -0 --block-size=100MiB >mini.xz; objcopy \
+              --update-section .gnu_debugdata=mini.xz lib/libx.so");
     has(split.is_unnamed("").note("debug-data"), &["limit of 256 MiB"]);
     split.sh("objcopy --compress-debug-sections=zstd full.so lib/libx.so");
     split.has_lines("");
@@ -150,7 +153,8 @@ fn a_debuginfod_server_is_asked_only_on_request() {
     let mut server = split.dir.command(&serve).spawn().unwrap();
     let top_row = |option: &str| {
         let command = format!(
-            "rm -rf cache; DEBUGINFOD_URLS=http://127.0.0.1:{port} soprof --format json lib/libx.so p {option}"
+            "rm -rf cache; DEBUGINFOD_URLS=http://127.0.0.1:{port} soprof --format json \
+             lib/libx.so p {option}"
         );
         Report::parse(&split.dir.sh(&command)).names()[0].to_owned()
     };
@@ -169,7 +173,12 @@ fn a_debuginfod_server_is_asked_only_on_request() {
 #[ignore = "needs libc6-dbg"]
 fn stripped_libc_shows_int_malloc_and_its_lines() {
     let dir = Dir::new();
-    dir.write("churn.c", "#include <stdlib.h>\nvoid *kept[4096];\nint main(void) { for (unsigned i = 0, x = 1; i < 8000000; i++) { x = x * 1664525 + 1013904223; free(kept[x >> 20]); kept[x >> 20] = malloc(1100 + x % 9000); } }");
+    dir.write(
+        "churn.c",
+        "#include <stdlib.h>\nvoid *kept[4096];\nint main(void) { for (unsigned i = 0, x = 1; i < \
+         8000000; i++) { x = x * 1664525 + 1013904223; free(kept[x >> 20]); kept[x >> 20] = \
+         malloc(1100 + x % 9000); } }",
+    );
     dir.sh("cc -O1 churn.c -o churn; LD_PROFILE=libc.so.6 LD_PROFILE_OUTPUT=. ./churn");
     let report = dir.report("libc.so.6 --line");
     let hottest = &report.function("_int_malloc")["lines"][0];

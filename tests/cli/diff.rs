@@ -13,7 +13,8 @@ fn diff(dir: &Dir, arguments: &str) -> Value {
 fn save(dir: &Dir, name: &str, functions: &[(&str, u16)], finish: &str) {
     let function = |(name, _): &(&str, u16)| {
         format!(
-            ".type {name}, %function\n{name}: .cfi_startproc\n.skip 64\n.cfi_endproc\n.size {name}, 64\n"
+            ".type {name}, %function\n{name}: .cfi_startproc\n.skip 64\n.cfi_endproc\n.size \
+             {name}, 64\n"
         )
     };
     dir.write("x.s", format!(".balign 64\n{}", functions.iter().map(function).collect::<String>()));
@@ -94,7 +95,8 @@ fn a_real_slowdown_is_found_and_a_rerun_is_quiet() {
     let dir = Dir::with_demo();
     dir.sh("soprof record ./prog 0.6; soprof record ./prog 0.6");
     assert_eq!(dir.run("soprof diff --fail-above 5 soprof.data.old soprof.data").status, 0);
-    dir.sh("sed 's/call < 100;/call < 600;/' $T/demo.c >slow.c; cc -O2 -I$T -fPIC -shared -Wl,-soname,libx.so slow.c -o libx.so");
+    dir.sh("sed 's/call < 100;/call < 600;/' $T/demo.c >slow.c; cc -O2 -I$T -fPIC -shared \
+            -Wl,-soname,libx.so slow.c -o libx.so");
     dir.sh("soprof record ./prog 0.6");
     assert_eq!(dir.run("soprof diff --fail-above 5 soprof.data.old soprof.data").status, 3);
     let top = diff(&dir, "soprof.data.old soprof.data")["functions"][0].take();

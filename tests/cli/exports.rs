@@ -39,7 +39,10 @@ fn shown(function: &Value) -> String {
 #[ignore = "needs gprof2dot"]
 fn gprof2dot_reads_the_text_report() {
     each_profile(|dir, inputs, report| {
-        let run = dir.ok(&format!("soprof {inputs} 2>/dev/null | gprof2dot -n0 -e0 --node-label=self-time --node-label=total-time"));
+        let run = dir.ok(&format!(
+            "soprof {inputs} 2>/dev/null | gprof2dot -n0 -e0 --node-label=self-time \
+             --node-label=total-time"
+        ));
         assert_eq!(run.err, "", "{inputs}");
         for function in
             report.list("functions").filter(|f| f["cycle"].is_null() && f["name"] != HOSTILE)
@@ -96,7 +99,10 @@ fn graphviz_draws_every_name_and_total() {
 #[ignore = "needs Go"]
 fn pprof_finds_the_same_samples() {
     each_profile(|dir, inputs, report| {
-        let top = dir.sh(&format!("soprof {inputs} -o p.pb.gz; go tool pprof -top -nodefraction=0 -sample_index=samples p.pb.gz"));
+        let top = dir.sh(&format!(
+            "soprof {inputs} -o p.pb.gz; go tool pprof -top -nodefraction=0 -sample_index=samples \
+             p.pb.gz"
+        ));
         for function in report
             .list("functions")
             .filter(|function| function["total_samples"].as_f64() >= Some(1.0))
@@ -119,7 +125,10 @@ fn callgrind_annotate_finds_the_same_time() {
     each_profile(|dir, inputs, report| {
         let period = report.0["seconds_per_sample"].as_f64().unwrap() * 1e6;
         for (option, field) in [("no", "self_samples"), ("yes", "total_samples")] {
-            let run = dir.ok(&format!("soprof {inputs} -o callgrind.out.1 2>/dev/null; callgrind_annotate --auto=no --threshold=100 --inclusive={option} callgrind.out.1"));
+            let run = dir.ok(&format!(
+                "soprof {inputs} -o callgrind.out.1 2>/dev/null; callgrind_annotate --auto=no \
+                 --threshold=100 --inclusive={option} callgrind.out.1"
+            ));
             assert_eq!(run.err, "");
             let is_comparable = |f: &&Value| {
                 f[field].as_f64() > Some(0.0)
@@ -146,10 +155,12 @@ fn callgrind_annotate_finds_the_same_time() {
 fn the_svg_and_the_csv_parse_and_keep_a_hostile_name_as_text() {
     let dir = hostile();
     dir.sh("soprof libx.so -o f.svg; soprof libx.so -o t.csv");
-    let tags = dir.sh("python3 -c 'import xml.etree.ElementTree as x; [print(e.tag[28:], e.text) for e in x.parse(\"f.svg\").iter()]'");
+    let tags = dir.sh("python3 -c 'import xml.etree.ElementTree as x; [print(e.tag[28:], e.text) \
+                       for e in x.parse(\"f.svg\").iter()]'");
     has(&tags, &[&format!("title {SHOWN} (76 samples, 74.51%)"), "estimated"]);
     assert!(tags.lines().all(|line| !line.starts_with("script") && !line.starts_with("img")));
-    let cells = dir.sh("python3 -c 'import csv; r = next(csv.DictReader(open(\"t.csv\"))); print(r[\"name\"], r[\"self_samples\"], r[\"calls\"] or None)'");
+    let cells = dir.sh("python3 -c 'import csv; r = next(csv.DictReader(open(\"t.csv\"))); \
+                        print(r[\"name\"], r[\"self_samples\"], r[\"calls\"] or None)'");
     assert_eq!(cells, format!("'{SHOWN} 76 None\n"));
 }
 
@@ -224,7 +235,10 @@ fn no_source_leaves_the_code_out_of_the_page() {
 #[ignore = "needs Chromium, Node.js, and `npm ci` in tests/browser"]
 fn the_page_works_in_a_browser() {
     let dir = hostile();
-    dir.sh(&format!("soprof {SAMPLE} --source-map .=$S -o sample.html; soprof libx.so -o hostile.html; soprof {STACKS} -o stacks.html"));
+    dir.sh(&format!(
+        "soprof {SAMPLE} --source-map .=$S -o sample.html; soprof libx.so -o hostile.html; soprof \
+         {STACKS} -o stacks.html"
+    ));
     dir.sh(&format!("soprof {SAMPLE} --focus nothing -o empty.html"));
     let first = plant::blank_functions(&dir, 5000);
     let arcs: Vec<_> = (1..5000).map(|callee| (Some((callee - 1) / 3), callee, 1)).collect();

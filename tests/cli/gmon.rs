@@ -93,7 +93,13 @@ fn a_caller_is_found_though_its_address_was_rounded() {
     let callers: String = (0..16).map(caller).collect();
     dir.write("callers.c", format!("int leaf(int);\n{callers}"));
     let declared: String = (0..16).map(|n| format!("int c{n}(int);")).collect();
-    dir.write("main.c", format!("{declared} volatile int sink; __attribute__((noinline)) int leaf(int x) {{ return x; }} int main(void) {{ {calls} }}"));
+    dir.write(
+        "main.c",
+        format!(
+            "{declared} volatile int sink; __attribute__((noinline)) int leaf(int x) {{ return x; \
+             }} int main(void) {{ {calls} }}"
+        ),
+    );
     dir.sh("cc -Os -c callers.c; cc -O0 -pg main.c callers.o -o prog; ./prog");
     let report = dir.report("prog");
     assert_eq!(report.calls("leaf"), Some(136));
@@ -109,7 +115,11 @@ fn what_a_profile_lacks_is_explained() {
     dir.sh("cc -O1 -c $T/cycle.c $T/driver.c; cc -pg cycle.o driver.o -o prog; ./prog 0.1");
     has(dir.report("prog").note("no-calls"), &["-pg", "link time"]);
 
-    dir.write("main.c", "#include <unistd.h>\nunsigned run(unsigned long); int main(void) { if (!fork()) _exit(0); run(1000); }");
+    dir.write(
+        "main.c",
+        "#include <unistd.h>\nunsigned run(unsigned long); int main(void) { if (!fork()) \
+         _exit(0); run(1000); }",
+    );
     dir.build("cc -O1 $T/cycle.c", "-pg main.c");
     dir.sh("./prog");
     let report = dir.report("prog");
@@ -151,7 +161,8 @@ fn other_layouts_and_other_programs_are_named() {
 #[ignore = "needs MPICH"]
 fn the_imbalance_of_an_mpi_job_shows() {
     let dir = Dir::new();
-    dir.sh("mkdir out; mpicc -O1 -pg $T/ranks.c $T/demo.c -o prog; GMON_OUT_PREFIX=out/rank mpirun -n 2 ./prog");
+    dir.sh("mkdir out; mpicc -O1 -pg $T/ranks.c $T/demo.c -o prog; GMON_OUT_PREFIX=out/rank \
+            mpirun -n 2 ./prog");
     let report = dir.report("prog out --per-process");
     assert_eq!(report.calls("consumeCpu1"), Some(200));
     let spread = &report.function("consumeCpu1")["per_process"];

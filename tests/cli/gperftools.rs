@@ -71,7 +71,10 @@ fn callers_get_their_true_shares_and_main_is_kept() {
 #[ignore = "needs gperftools"]
 fn a_library_that_is_gone_or_rebuilt_is_not_guessed_at() {
     let dir = shares("");
-    dir.sh(&format!("{PROFILED} ./prog 0.3 plain; install -D libx.so root/$(pwd -P)/libx.so; mv libx.so moved.so"));
+    dir.sh(&format!(
+        "{PROFILED} ./prog 0.3 plain; install -D libx.so root/$(pwd -P)/libx.so; mv libx.so \
+         moved.so"
+    ));
     let missing = dir.report("cpu.prof");
     assert_eq!(missing.names()[0], "<unknown in libx.so>");
     has(missing.note("missing-object"), &["libx.so (not found)", "--sysroot"]);

@@ -175,7 +175,8 @@ fn a_chain_of_100_000_calls_passes_its_time_to_the_top() {
 fn stripped_system_libraries_put_no_sample_on_a_neighbour() {
     let dir = Dir::new();
     dir.sh("g++ -O1 $T/heavy.cpp -o heavy");
-    let compress = "/usr/bin/python3 -c 'import zlib; zlib.compress(open(\"/usr/bin/python3\", \"rb\").read(), 9)'";
+    let compress = "/usr/bin/python3 -c 'import zlib; zlib.compress(open(\"/usr/bin/python3\", \
+                    \"rb\").read(), 9)'";
     for (soname, command) in [
         ("libsqlite3.so.0", "/usr/bin/sqlite3 <$T/workload.sql"),
         ("libz.so.1", compress),

@@ -61,7 +61,10 @@ fn rust_is_demangled_in_both_schemes() {
         let dir = Dir::new();
         // The C file gives the library a PLT, without which ld.so would not profile it.
         dir.sh("cc -O2 -fPIC -c $T/syscalls.c");
-        dir.sh(&format!("rustc -O --edition 2024 --crate-type cdylib {scheme} -C link-arg=syscalls.o -C link-dead-code $T/cdylib.rs -o libx.so"));
+        dir.sh(&format!(
+            "rustc -O --edition 2024 --crate-type cdylib {scheme} -C link-arg=syscalls.o -C \
+             link-dead-code $T/cdylib.rs -o libx.so"
+        ));
         dir.sh("cc -O2 $T/driver.c -L. -lx -Wl,-rpath,'$ORIGIN' -o prog");
         dir.profile("./prog");
         let report = dir.report("libx.so");
@@ -73,7 +76,8 @@ fn rust_is_demangled_in_both_schemes() {
 #[test]
 fn static_functions_of_one_name_stay_apart_in_every_report() {
     let dir = Dir::new();
-    dir.sh("for n in a b; do cp $T/twin.c $n.c; cc -O2 -fPIC -I$T -DENTRY=$n -c $n.c; done; cc -shared a.o b.o -o libx.so");
+    dir.sh("for n in a b; do cp $T/twin.c $n.c; cc -O2 -fPIC -I$T -DENTRY=$n -c $n.c; done; cc \
+            -shared a.o b.o -o libx.so");
     let table = dir.sh("nm -n libx.so | grep ' helper$'");
     let mut plant = Plant::new(&dir, "libx.so");
     for (line, samples) in table.lines().zip([3, 7]) {
@@ -99,10 +103,12 @@ fn functions_folded_into_one_are_all_named() {
     let dir = Dir::new();
     let twin = |name| {
         format!(
-            "__attribute__((noinline)) static unsigned {name}(unsigned long n) {{ unsigned x = 1; SPIN(n, x) return x; }}\n"
+            "__attribute__((noinline)) static unsigned {name}(unsigned long n) {{ unsigned x = 1; \
+             SPIN(n, x) return x; }}\n"
         )
     };
-    let users = "unsigned idle(unsigned long n) { return never(n) + 1; } unsigned run(unsigned long n) { return always(n) + 2; }";
+    let users = "unsigned idle(unsigned long n) { return never(n) + 1; } unsigned run(unsigned \
+                 long n) { return always(n) + 2; }";
     dir.write(
         "x.c",
         ["#include \"spin.h\"\n".into(), twin("never"), twin("always"), users.into()].concat(),
@@ -145,10 +151,12 @@ fn inlined_lambdas_and_local_methods_keep_their_scopes() {
     let dir = Dir::new();
     let lambda = |name, seed| {
         format!(
-            "extern \"C\" APART unsigned {name}(unsigned long n) {{ return [n] {{ unsigned x = {seed}; SPIN(n / 2, x) return x; }}() + 1; }}\n"
+            "extern \"C\" APART unsigned {name}(unsigned long n) {{ return [n] {{ unsigned x = \
+             {seed}; SPIN(n / 2, x) return x; }}() + 1; }}\n"
         )
     };
-    let local = "namespace { struct Solver { unsigned go(unsigned long n) { unsigned x = 3; SPIN(n / 2, x) return x; } }; }\n";
+    let local = "namespace { struct Solver { unsigned go(unsigned long n) { unsigned x = 3; \
+                 SPIN(n / 2, x) return x; } }; }\n";
     let run =
         "extern \"C\" unsigned run(unsigned long n) { return one(n) + two(n) + Solver().go(n); }";
     dir.write(

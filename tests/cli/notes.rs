@@ -81,7 +81,8 @@ fn an_empty_side_of_the_profile_is_explained() {
     assert_eq!((forked.notes(), forked.calls("work")), (vec!["no-samples"], Some(2)));
     has(forked.note("no-samples"), &["forked child", "--stacks"]);
 
-    dir.sh("rm libx.so.profile; cc -O2 -fPIC -shared -Wl,-Bsymbolic,-soname,libx.so $T/shares.c $T/syscalls.c -o libx.so");
+    dir.sh("rm libx.so.profile; cc -O2 -fPIC -shared -Wl,-Bsymbolic,-soname,libx.so $T/shares.c \
+            $T/syscalls.c -o libx.so");
     dir.profile("./prog 0.2 plugins ./libx.so");
     assert_eq!(dir.report("libx.so").notes(), ["no-calls"]);
 }

@@ -207,7 +207,8 @@ fn samples_are_conserved_through_every_report() {
 #[test]
 fn any_cut_or_changed_byte_gives_a_report_or_an_error() {
     let dir = Dir::new();
-    dir.sh("cp -r $S/x86_64 $S/aarch64 $S/ppc64 $S/../fixtures/* .; chmod -R u+w .; gunzip <recording-1-stacks/stacks.gz >plain; mv plain recording-1-stacks/stacks.gz");
+    dir.sh("cp -r $S/x86_64 $S/aarch64 $S/ppc64 $S/../fixtures/* .; chmod -R u+w .; gunzip \
+            <recording-1-stacks/stacks.gz >plain; mv plain recording-1-stacks/stacks.gz");
     dir.sh("truncate -s 2400 x86_64/libsample.so.profile");
     let maps = format!("0-10000 r-xp 0 0:0 0 {}\n", dir.path("x86_64/libsample.so").display());
     dir.write(

@@ -26,7 +26,8 @@ fn recordings_are_fresh_and_outlive_a_rebuild_and_a_move() {
     }
     assert_eq!(
         dir.sh("ls -A . soprof.data"),
-        ".:\nlibx.so\nprog\nsoprof.data\nsoprof.data.old\n\nsoprof.data:\nlibx.so.profile\nmanifest.json\nobjects\n"
+        ".:\nlibx.so\nprog\nsoprof.data\nsoprof.data.old\n\nsoprof.data:\nlibx.so.profile\\
+         nmanifest.json\nobjects\n"
     );
     let before = dir.report("--line");
     dir.sh("cc -O0 -fPIC -shared $T/cycle.c -o libx.so; mv soprof.data elsewhere");
@@ -36,7 +37,8 @@ fn recordings_are_fresh_and_outlive_a_rebuild_and_a_move() {
 #[test]
 fn a_folder_that_is_no_recording_is_never_touched() {
     let dir = Dir::with_demo();
-    dir.sh("mkdir mine; echo '{}' >mine/manifest.json; soprof record -o r ./prog 0; mkdir r.old; touch r.old/keep file");
+    dir.sh("mkdir mine; echo '{}' >mine/manifest.json; soprof record -o r ./prog 0; mkdir r.old; \
+            touch r.old/keep file");
     for (name, blocker) in [("mine", "mine"), ("file", "file"), ("r", "r.old")] {
         dir.fails(
             &format!("soprof record -o {name} --library ./libx.so touch ran"),
@@ -49,7 +51,8 @@ fn a_folder_that_is_no_recording_is_never_touched() {
 #[test]
 fn the_library_may_be_given_in_any_way() {
     let dir = Dir::new();
-    dir.sh("mkdir lib; cc -O2 -fPIC -shared -Wl,-soname,libq.so.1 $T/demo.c -o lib/libq.so.1.2; cd lib; ln -s libq.so.1.2 libq.so.1; ln -s libq.so.1 libq.so");
+    dir.sh("mkdir lib; cc -O2 -fPIC -shared -Wl,-soname,libq.so.1 $T/demo.c -o lib/libq.so.1.2; \
+            cd lib; ln -s libq.so.1.2 libq.so.1; ln -s libq.so.1 libq.so");
     dir.sh("cc -O2 $T/demo_main.c -Llib -lq -o prog");
     for name in ["q", "libq", "libq.so", "libq.so.1", "lib/libq.so", "$PWD/lib/libq.so.1.2"] {
         dir.sh(&format!("LD_LIBRARY_PATH=lib soprof record --library {name} ./prog 0"));
@@ -78,7 +81,8 @@ fn a_plugin_without_a_soname_is_recorded_however_it_is_opened() {
 #[test]
 fn what_cannot_work_is_refused_before_the_command_runs() {
     let dir = host();
-    dir.sh("cc -O2 -fPIC -fno-plt -shared -nostdlib $T/demo.c -o noplt.so; cp prog suid; chmod u+s suid");
+    dir.sh("cc -O2 -fPIC -fno-plt -shared -nostdlib $T/demo.c -o noplt.so; cp prog suid; chmod \
+            u+s suid");
     dir.sh("echo 'void _start(void) {}' | cc -xc -static -nostdlib - -o static");
     dir.fails("soprof record --library ./noplt.so touch ran", &["no PLT relocations", "--stacks"]);
     dir.fails("soprof record ./static", &["static program", "--stacks"]);
@@ -158,7 +162,11 @@ fn a_system_library_that_has_changed_is_not_used() {
 fn ranks_race_for_the_folder_and_each_job_moves_the_last_one_aside() {
     let dir = Dir::with_demo();
     for job in 1..=4 {
-        dir.sh(&format!("for rank in $(seq 0 {}); do SLURM_JOB_ID=7 SLURM_STEP_ID={job} SLURM_PROCID=$rank soprof record ./prog 0 & done; wait", 7 + job));
+        dir.sh(&format!(
+            "for rank in $(seq 0 {}); do SLURM_JOB_ID=7 SLURM_STEP_ID={job} SLURM_PROCID=$rank \
+             soprof record ./prog 0 & done; wait",
+            7 + job
+        ));
         let report = dir.report("");
         assert_eq!(report.calls("x1"), Some(8 + job));
         assert!(!report.notes().contains(&"repeated-runs"));
@@ -186,7 +194,8 @@ fn a_real_mpi_job_works_in_both_modes() {
 #[ignore = "needs Debian's python3-dev, R, sqlite3 and perf_event_open"]
 fn both_modes_profile_python_r_and_sqlite() {
     let dir = Dir::new();
-    dir.sh("cc -O2 -fPIC -shared $(/usr/bin/python3-config --includes) $T/python_extension.c -o spinner$(/usr/bin/python3-config --extension-suffix)");
+    dir.sh("cc -O2 -fPIC -shared $(/usr/bin/python3-config --includes) $T/python_extension.c -o \
+            spinner$(/usr/bin/python3-config --extension-suffix)");
     dir.sh("cc -O2 -fPIC -shared $T/r_extension.c -o rext.so");
     dir.write("script.R", "dyn.load('./rext.so'); invisible(.C('spin', 0L))");
     for (library, command, caller) in [
@@ -252,7 +261,8 @@ fn a_copied_recording_still_knows_that_the_source_changed() {
 #[test]
 fn odd_folders_work_and_missing_pieces_are_named() {
     let dir = Dir::with_demo();
-    dir.sh("odd=$(printf 'a b\\377'); mkdir \"$odd\"; cp prog libx.so \"$odd\"; soprof record \"./$odd/prog\" 0");
+    dir.sh("odd=$(printf 'a b\\377'); mkdir \"$odd\"; cp prog libx.so \"$odd\"; soprof record \
+            \"./$odd/prog\" 0");
     assert_eq!(dir.report("").calls("x1"), Some(1));
     dir.fails(
         "echo '#!/no/such' >script; chmod +x script; soprof record --library ./libx.so ./script",

@@ -59,7 +59,8 @@ fn a_stack_that_cannot_be_followed_is_cut_and_counted() {
 fn a_rust_library_without_a_plt_is_sampled() {
     let dir = Dir::new();
     dir.sh("rustc -O --edition 2024 --crate-type cdylib $T/cdylib.rs -o libx.so");
-    dir.sh("cc -O2 -fno-plt $T/driver.c -L. -lx -Wl,-rpath,'$ORIGIN' -o prog; soprof record --stacks ./prog; rm libx.so prog");
+    dir.sh("cc -O2 -fno-plt $T/driver.c -L. -lx -Wl,-rpath,'$ORIGIN' -o prog; soprof record \
+            --stacks ./prog; rm libx.so prog");
     let report = dir.report("");
     assert_eq!(report.names()[0], "cdylib::kernel::churn");
     assert!(report.share("run") > 0.85 && report.share("main") > 0.95);
@@ -100,7 +101,8 @@ fn kernel_time_is_charged_to_its_stack_and_agrees_with_perf() {
 fn another_user_gets_stacks_and_the_kernels_share() {
     let dir = syscalls("bfd");
     dir.sh("chmod 777 .; cp $(command -v soprof) .");
-    dir.sh("ulimit -l 64; setpriv --reuid 65534 --regid 65534 --clear-groups ./soprof record --stacks ./prog 1");
+    dir.sh("ulimit -l 64; setpriv --reuid 65534 --regid 65534 --clear-groups ./soprof record \
+            --stacks ./prog 1");
     let report = dir.report("");
     check_ratio(&report);
     has(report.note("time-outside"), &["was in the kernel", "perf_event_paranoid"]);
@@ -133,8 +135,10 @@ fn samples_that_the_kernel_dropped_are_counted() {
 #[ignore = "needs perf_event_open"]
 fn an_overwritten_library_and_a_process_left_running_are_noticed() {
     let dir = Dir::with_library("cc -O2 $T/shares.c");
-    dir.sh("for name in shares cycle; do cc -O1 -fPIC -shared -Wl,--build-id=none $T/$name.c -o $name.so; done");
-    let run = dir.ok("soprof record --stacks sh -c 'for name in shares cycle; do cp $name.so libx.so; ./prog 0.4; sleep 0.3; done; sleep 1 &'");
+    dir.sh("for name in shares cycle; do cc -O1 -fPIC -shared -Wl,--build-id=none $T/$name.c -o \
+            $name.so; done");
+    let run = dir.ok("soprof record --stacks sh -c 'for name in shares cycle; do cp $name.so \
+                      libx.so; ./prog 0.4; sleep 0.3; done; sleep 1 &'");
     has(&run.err, &["left processes running"]);
     let report = dir.report("");
     assert!(report.share("work") > 0.2 && report.share("ping") > 0.1);

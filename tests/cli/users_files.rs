@@ -6,7 +6,8 @@ use crate::support::*;
 fn compression_pipes_links_and_odd_paths_change_nothing() {
     let dir = Dir::new();
     let expected = dir.sh(&format!("soprof {SAMPLE}"));
-    dir.sh("cp $S/x86_64/libsample.so lib.so; cp $S/x86_64/libsample.so.profile p; gzip -k p lib.so; ln -s p link; mkfifo fifo");
+    dir.sh("cp $S/x86_64/libsample.so lib.so; cp $S/x86_64/libsample.so.profile p; gzip -k p \
+            lib.so; ln -s p link; mkfifo fifo");
     for command in [
         "soprof lib.so p.gz",
         "soprof lib.so.gz link",
@@ -15,7 +16,8 @@ fn compression_pipes_links_and_odd_paths_change_nothing() {
         "cat p | soprof lib.so /dev/stdin",
         "cat p >fifo & soprof lib.so fifo",
         "head -c 2300 p >trimmed; soprof lib.so trimmed",
-        "odd=$(printf 'a b\\377'); mkdir \"$odd\"; cp p lib.so \"$odd\"; chmod a-w \"$odd\"; cd \"$odd\"; soprof \"$PWD/lib.so\" \"$PWD/p\"; chmod u+w .",
+        "odd=$(printf 'a b\\377'); mkdir \"$odd\"; cp p lib.so \"$odd\"; chmod a-w \"$odd\"; cd \
+         \"$odd\"; soprof \"$PWD/lib.so\" \"$PWD/p\"; chmod u+w .",
     ] {
         let run = dir.ok(command);
         assert_eq!((run.out.as_str(), run.err.as_str()), (expected.as_str(), ""), "{command}");

@@ -110,7 +110,8 @@ impl Sampler {
             let _ = sender.send(Message::Ended(ended.cpu));
             let saved = collector.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
             let remark = saved.as_ref().is_ok_and(|&living| living > 0).then(|| {
-                "The command left processes running, and what they do from now on is not recorded.".into()
+                "The command left processes running, and what they do from now on is not recorded."
+                    .into()
             });
             Ok(Run {
                 status: ended.status,
@@ -145,11 +146,17 @@ fn refusal(errno: Errno) -> Error {
         Error::new(format!("--stacks: the kernel refuses perf_event_open: {}", errno.desc()));
     match (errno, setting("perf_event_paranoid")) {
         (Errno::EACCES | Errno::EPERM, Some(level @ 3..)) => error.advise(format!(
-            "kernel.perf_event_paranoid is {level}, which forbids it. To allow it: sudo sysctl kernel.perf_event_paranoid=2"
+            "kernel.perf_event_paranoid is {level}, which forbids it. To allow it: sudo sysctl \
+             kernel.perf_event_paranoid=2"
         )),
-        (Errno::EMFILE, _) => error.advise("It takes one open file for each CPU. Raise `ulimit -n`."),
+        (Errno::EMFILE, _) => {
+            error.advise("It takes one open file for each CPU. Raise `ulimit -n`.")
+        }
         (Errno::EACCES | Errno::EPERM | Errno::ENOSYS, Some(level)) => error
-            .advise(format!("kernel.perf_event_paranoid is {level}, which allows it, so a seccomp filter or security module forbids it."))
+            .advise(format!(
+                "kernel.perf_event_paranoid is {level}, which allows it, so a seccomp filter or \
+                 security module forbids it."
+            ))
             .advise("For a container, add the capability PERFMON or use another seccomp profile."),
         _ => error.advise("This kernel or sandbox has no CPU clock event (CONFIG_PERF_EVENTS)."),
     }

@@ -77,7 +77,8 @@ pub fn of(profile: &Profile, hot: &HotGraph) -> Value {
     json!({"nodes": nodes, "edges": edges.collect::<Vec<_>>(), "remark": hot.remark})
 }
 
-/// A qualified name, like an address, is told from its neighbours by its end, so that is the part to keep.
+/// A qualified name, like an address, is told from its neighbours by its end, so that is the part
+/// to keep.
 fn label(name: &str) -> String {
     let head = &name[..name.find(['<', '(']).filter(|&at| at > 0).unwrap_or(name.len())];
     match head.rsplit_once("::").or_else(|| head.rsplit_once(".so")) {

@@ -15,6 +15,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::time::{TimeVal, TimeValLike};
 use nix::unistd::Pid;
 
+use super::witness::Witness;
 use crate::error::{Error, Result};
 use crate::model::CpuTime;
 
@@ -85,6 +86,7 @@ impl<'c> Program<'c> {
             taken.thread_swap_mask(SigmaskHow::SIG_BLOCK).map_err(|e| failure(e.into()))?;
         let signals = SignalFd::with_flags(&taken, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK);
         let signals = signals.map_err(|error| failure(error.into()))?;
+        let witness = Witness::start(&signals).map_err(failure)?;
         let mut command = Command::new(&self.path);
         command.arg0(&self.words[0]).args(&self.words[1..]).envs(variables.iter().cloned());
         // SAFETY: between fork and exec the closure makes one system call, and allocates nothing.
@@ -92,7 +94,7 @@ impl<'c> Program<'c> {
         unsafe {
             command.pre_exec(move || Ok(original.thread_set_mask()?));
         }
-        Ok(Child { process: command.spawn().map_err(failure)?, signals })
+        Ok(Child { process: command.spawn().map_err(failure)?, signals, witness })
     }
 }
 
@@ -103,6 +105,7 @@ fn mode(path: &Path) -> u32 {
 pub struct Child {
     process: process::Child,
     signals: SignalFd,
+    witness: Witness,
 }
 
 pub struct Ended {
@@ -125,11 +128,11 @@ impl Child {
         }
         let _ = poll(&mut polled, POLL_MILLISECONDS);
         while let Ok(Some(received)) = self.signals.read_signal() {
-            // What the terminal sends, such as Ctrl-C, has reached the command already.
-            let is_for_us_alone = received.ssi_code <= 0 && received.ssi_pid != self.process.id();
             let signal = Signal::try_from(received.ssi_signo as i32).ok();
-            if let Some(signal) =
-                signal.filter(|signal| is_for_us_alone && RELAYED.contains(signal))
+            // What went to the whole group, such as Ctrl-C, has reached the command already.
+            if let Some(signal) = signal.filter(|signal| RELAYED.contains(signal))
+                && !self.witness.got_it_too()
+                && received.ssi_pid != self.process.id()
             {
                 let _ = kill(Pid::from_raw(self.process.id() as i32), signal);
             }

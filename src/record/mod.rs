@@ -8,6 +8,7 @@ mod library;
 mod loader_log;
 #[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
 mod stacks;
+mod witness;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};

@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
-use std::process::Stdio;
+use std::process::{Child, Stdio};
 
 use crate::support::*;
 
@@ -10,6 +10,15 @@ fn host() -> Dir {
     let dir = Dir::new();
     dir.build("cc -O2 -g $T/shares.c", "-pthread $T/host.c -ldl");
     dir
+}
+
+/// Starts `script` in a process group of its own, and waits for its first line.
+fn start_until_ready(dir: &Dir, script: &str) -> Child {
+    let mut command = dir.command(script);
+    let mut child =
+        command.process_group(0).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    BufReader::new(child.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
+    child
 }
 
 #[test]
@@ -124,10 +133,7 @@ fn the_data_survives_a_signal_to_soprof_or_to_its_group() {
         [("-s TERM ", Some(143)), ("-s HUP -- -", Some(129)), ("-s KILL -- -", None)]
     {
         let dir = host();
-        let mut command = dir.command("exec soprof record ./prog 0 linger");
-        let mut soprof =
-            command.process_group(0).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
-        BufReader::new(soprof.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
+        let mut soprof = start_until_ready(&dir, "exec soprof record ./prog 0 linger");
         dir.sh(&format!("kill {kill}{}", soprof.id()));
         assert_eq!(soprof.wait().unwrap().code(), status);
         assert_eq!(dir.report("").calls("work"), Some(2));
@@ -269,4 +275,23 @@ fn odd_folders_work_and_missing_pieces_are_named() {
         &["interpreter"],
     );
     dir.fails("rm libx.so; soprof record ./prog", &["needs libx.so"]);
+}
+
+#[test]
+fn a_signal_reaches_the_command_once_however_it_is_sent() {
+    let dir = Dir::new();
+    dir.write(
+        "count.c",
+        "#include <signal.h>\n#include <stdio.h>\n#include <unistd.h>\nvolatile int seen;\n\
+         void count(int number) { seen++; }\n\
+         int main(void) { signal(SIGTERM, count); puts(\"ready\"); fflush(stdout);\n\
+         for (int i = 0; i < 6000 && !seen; i++) usleep(10000);\n\
+         for (int i = 0; i < 30; i++) usleep(10000); return seen; }",
+    );
+    dir.sh("cc count.c -o count");
+    for target in ["", "-"] {
+        let mut soprof = start_until_ready(&dir, "exec soprof record --library c ./count");
+        dir.sh(&format!("kill -s TERM -- {target}{}", soprof.id()));
+        assert_eq!(soprof.wait().unwrap().code(), Some(1), "to `{target}pid`");
+    }
 }

@@ -22,6 +22,7 @@ mod bytes;
 mod cli;
 mod elf;
 mod error;
+mod helper;
 mod input;
 mod load;
 mod model;

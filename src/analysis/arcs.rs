@@ -43,7 +43,7 @@ fn attribute_recorded(
         let from = arc.from.map(|from| object.file.code_address(from));
         let (caller, origin) = match (counting, code) {
             (Counting::Plt { block }, Some(code)) => {
-                let called = from.map_or(Called::Anything, |from| flow.called_before(from, code));
+                let called = from.map_or(Called::Anything, |from| flow.called_before(from));
                 shared_counters.check(flow, arc, code, called, block);
                 exact_caller(rows, flow, from, called, (callee, code))
             }
@@ -97,11 +97,7 @@ fn attribute_callees(
         // call.
         let has_exact_sites = matches!(counting, Counting::Plt { .. }) && object.can_decode();
         for (arc, callee) in recording.arcs.iter().zip(&mut callees).filter(|_| has_exact_sites) {
-            callee.take_if(|code| {
-                arc.from
-                    .zip(*code)
-                    .is_some_and(|(from, code)| flow.called_before(from, code) == Called::Unknown)
-            });
+            callee.take_if(|_| arc.from.is_some_and(|from| !flow.follows_call(from)));
         }
         let stale = || recording.arcs.iter().zip(&callees).filter(|(_, callee)| callee.is_none());
         let message = format!(

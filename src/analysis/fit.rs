@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::Path;
 
-use crate::elf::{Flow, Object};
+use super::flow::ControlFlow;
+use crate::elf::Object;
 use crate::error::{Error, Result};
 use crate::model::{Counting, Mapping, Note, NoteKind, Recording, Scope};
 use crate::words::span;
@@ -34,14 +35,11 @@ pub fn fits_return_addresses(object: &Object, recording: &Recording, index: usiz
             break;
         }
     }
+    let flow = ControlFlow::new(object);
+    // Code without a known start cannot be decoded, so it gets the benefit of the doubt.
     let follows_call = |&&offset: &&u64| {
-        let Some(site) = object.file.address_of_offset(offset.wrapping_sub(1)) else {
-            return false;
-        };
-        let Some(code) = object.code_at(site) else { return true };
-        let mut found = false;
-        object.decode(code, |at| found |= at.end() - 1 == site && matches!(at.flow, Flow::Call(_)));
-        found
+        let site = object.file.address_of_offset(offset.wrapping_sub(1));
+        site.is_some_and(|site| object.code_at(site).is_none() || flow.follows_call(site + 1))
     };
     !object.can_decode() || 2 * offsets.iter().filter(follows_call).count() >= offsets.len()
 }

@@ -18,7 +18,7 @@ pub enum Called {
     Ifunc,
     /// It goes through a pointer, or to another object.
     Anything,
-    /// The code cannot be read, or there is no call.
+    /// This machine's code cannot be read.
     Unknown,
 }
 
@@ -81,9 +81,25 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
     }
 
     /// Whether `candidate`, which lies in `code`, is an instruction and not part of one.
+    ///
+    /// x86 decoding falls into step within a few instructions, wherever it starts. So a short run-up
+    /// is enough to confirm a displacement that is exact in all 32 bits. Anything else is decoded
+    /// from the function's start.
     pub fn confirms(&self, code: Code, candidate: Candidate) -> bool {
-        self.branch_at(code, candidate.site).and_then(|at| at.flow.target())
-            == Some(candidate.target)
+        const RUN_UP: u64 = 48;
+        let is_it = |at: Instruction| {
+            (at.address..at.end()).contains(&candidate.site)
+                && at.flow.target() == Some(candidate.target)
+        };
+        let start = candidate.site.saturating_sub(RUN_UP).max(code.start);
+        let mut is_found = false;
+        self.object.decode(
+            Code { start, end: code.end.min(candidate.site.saturating_add(5)), ..code },
+            |at| {
+                is_found |= is_it(at) && at.length >= 4;
+            },
+        );
+        is_found || self.branch_at(code, candidate.site).is_some_and(is_it)
     }
 
     /// Whether a jump at `site`, in no function, only skips the padding before `entry`.
@@ -174,20 +190,21 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
         (called, !stub.is_eager)
     }
 
-    /// What the call that returns to `return_address` does. It was counted for `callee`.
-    pub fn called_before(&self, return_address: u64, callee: Code) -> Called {
-        // Nearly always it is the callee's stub, and then there is no need to decode.
-        let apparent = self.object.apparent_call(return_address).map(|to| self.destination(to).0);
-        if apparent == Some(Called::Function(callee)) {
-            return Called::Function(callee);
+    /// What the call that returns to `return_address` does. There is no need to decode: it is known
+    /// to be a call, and no other call ends in bytes that spell a direct one to an entry.
+    pub fn called_before(&self, return_address: u64) -> Called {
+        match self.object.apparent_call(return_address) {
+            Some(target) => self.destination(target).0,
+            None if self.object.can_decode() => Called::Anything,
+            None => Called::Unknown,
         }
-        let last_byte = return_address.wrapping_sub(1);
+    }
+
+    /// Whether `address` can be a return address at all.
+    pub fn follows_call(&self, address: u64) -> bool {
+        let last_byte = address.wrapping_sub(1);
         let call = self.object.code_at(last_byte).and_then(|code| self.branch_at(code, last_byte));
-        match call.filter(|call| call.end() == return_address).map(|call| call.flow) {
-            Some(Flow::Call(Target::Direct(target))) => self.destination(target).0,
-            Some(Flow::Call(_)) => Called::Anything,
-            _ => Called::Unknown,
-        }
+        call.is_some_and(|call| call.end() == address && matches!(call.flow, Flow::Call(_)))
     }
 
     /// The other functions that `function` jumps to, and whether through the PLT.

@@ -18,6 +18,7 @@ use super::scan::Scan;
 use super::symbols::{Naming, SymbolId, Symbols};
 use super::unwind::UnwindRanges;
 use crate::bytes::Bytes;
+use crate::helper;
 use crate::words::file_name;
 
 /// For less code than this, starting a thread costs more than it saves.
@@ -227,10 +228,8 @@ impl<'a> Object<'a> {
         let Some(isa) = Isa::of(&self.file) else { return work() };
         let scan = Scan::new(&self.file, self.bytes, isa);
         thread::scope(|scope| {
-            let help = || scan.work();
             let is_large = scan.code_bytes() >= WORTH_A_THREAD;
-            let helper =
-                is_large.then(|| thread::Builder::new().spawn_scoped(scope, help).ok()).flatten();
+            let helper = is_large.then(|| helper::start(scope, || scan.work())).flatten();
             let result = work();
             let ours = scan.work();
             let theirs = helper.and_then(|helper| {

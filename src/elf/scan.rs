@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use goblin::elf::dynamic::{DT_FINI, DT_INIT};
 
+use wide::u8x16;
+
 use super::code::{self, Addressing, Flow, Isa, Target};
 use super::file::ElfFile;
 use super::plt::got_base;
@@ -190,20 +192,21 @@ impl<'f, 'a> Scan<'f, 'a> {
 }
 
 /// Bit `i` is set if `window[i + 1]` is the last byte before the displacement of a call, a jump or
-/// a `lea`. There are no branches here, so that it compiles to vector instructions.
+/// a `lea`.
 #[inline]
 fn opcode_mask(window: &[u8; LANES + 5]) -> u64 {
-    let mut flags = [0u8; LANES];
-    for (lane, flag) in flags.iter_mut().enumerate() {
-        let (first, second) = (window[lane], window[lane + 1]);
-        let call_or_jump = second & 0xfe == 0xe8;
-        let conditional = (first == 0x0f) & (second & 0xf0 == 0x80);
-        let through_slot = (first == 0xff) & ((second == 0x15) | (second == 0x25));
-        let lea = (first == 0x8d) & (second & 0xc7 == 0x05);
-        *flag = u8::from(call_or_jump | conditional | through_slot | lea);
-    }
-    // The product gathers the low bit of each of eight bytes in its top byte.
-    let gather =
-        |eight: &[u8; 8]| u64::from_le_bytes(*eight).wrapping_mul(0x0102_0408_1020_4080) >> 56;
-    flags.as_chunks().0.iter().rev().fold(0, |mask, eight| mask << 8 | gather(eight))
+    let load = |at: usize| u8x16::from(std::array::from_fn(|lane| window[at + lane]));
+    let is = |bytes: u8x16, mask: u8, value: u8| {
+        (bytes & u8x16::splat(mask)).simd_eq(u8x16::splat(value))
+    };
+    let sixteen = |at: usize| {
+        let (first, second) = (load(at), load(at + 1));
+        let call_or_jump = is(second, 0xfe, 0xe8);
+        let conditional = is(first, 0xff, 0x0f) & is(second, 0xf0, 0x80);
+        let through_slot =
+            is(first, 0xff, 0xff) & (is(second, 0xff, 0x15) | is(second, 0xff, 0x25));
+        let lea = is(first, 0xff, 0x8d) & is(second, 0xc7, 0x05);
+        u64::from((call_or_jump | conditional | through_slot | lea).to_bitmask()) << at
+    };
+    sixteen(0) | sixteen(16) | sixteen(32) | sixteen(48)
 }

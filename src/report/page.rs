@@ -6,6 +6,8 @@ use std::thread;
 
 use anstyle::{AnsiColor, Style};
 
+use crate::helper;
+
 const BUFFER: usize = 1 << 16;
 const BATCH: usize = 256;
 
@@ -149,7 +151,7 @@ impl<'w> Page<'w> {
                     sender.send(text).ok()
                 })
             };
-            let has_help = batches > 3 && thread::Builder::new().spawn_scoped(scope, help).is_ok();
+            let has_help = batches > 3 && helper::start(scope, help).is_some();
             (0..batches).try_for_each(|batch| {
                 match (has_help && batch % 2 == 1).then(|| receiver.recv()) {
                     Some(Ok(text)) => self.flush().and_then(|()| self.out.write_all(&text)),

@@ -35,8 +35,8 @@ fn recordings_are_fresh_and_outlive_a_rebuild_and_a_move() {
     }
     assert_eq!(
         dir.sh("ls -A . soprof.data"),
-        ".:\nlibx.so\nprog\nsoprof.data\nsoprof.data.old\n\nsoprof.data:\nlibx.so.profile\\
-         nmanifest.json\nobjects\n"
+        ".:\nlibx.so\nprog\nsoprof.data\nsoprof.data.old\n\nsoprof.data:\nlibx.so.profile\n\
+         manifest.json\nobjects\n"
     );
     let before = dir.report("--line");
     dir.sh("cc -O0 -fPIC -shared $T/cycle.c -o libx.so; mv soprof.data elsewhere");

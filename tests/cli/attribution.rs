@@ -110,7 +110,8 @@ fn check_stubs(compile: &str, objdump: &str) {
     for (samples, (address, label)) in (1..).zip(labels) {
         let name = label.replace("$pltgot", "@plt").replace("$plt", "@plt");
         // mold names its stubs itself, and on i386 objdump's guesses at the rest are wrong.
-        let is_sure = label.contains('$') || !compile.ends_with("mold");
+        let is_sure =
+            label.contains('$') || !(compile.starts_with("i686") && compile.ends_with("mold"));
         if name.ends_with("@plt") && !name.starts_with('*') && is_sure {
             plant.samples(hex(address), samples).samples(hex(address) + 4, samples);
             expected.insert(name, 2 * u64::from(samples));
@@ -128,7 +129,10 @@ fn check_stubs(compile: &str, objdump: &str) {
         "{compile}"
     );
     assert!(expected.keys().all(|name| report.function(name)["kind"] == "plt"));
-    assert_eq!(report.callers("getppid@plt")[0].0, "ask");
+    // On AArch64 mold adds a thunk that forms each stub's address, which leaves doubt.
+    let has_thunks = listing.contains("<getppid$thunk>");
+    let callers: Vec<_> = report.callers("getppid@plt").iter().map(|call| call.0).collect();
+    assert_eq!(callers, Vec::from_iter((!has_thunks).then_some("ask")), "{compile}");
 }
 
 #[test]

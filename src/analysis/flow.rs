@@ -136,9 +136,10 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
                     families.entry(parent).or_default()[0].extend(self.object.code_at(start));
                 }
             }
-            for (name, start) in
-                symbols.names().take(if families.is_empty() { 0 } else { usize::MAX })
-            {
+            if families.is_empty() {
+                return FxHashMap::default();
+            }
+            for (name, start) in symbols.names() {
                 if let Some([_, parents]) = families.get_mut(name) {
                     parents.extend(
                         self.object.code_at(start).filter(|code| parents.last() != Some(code)),

@@ -1,6 +1,7 @@
 //! An ELF file's headers, segments and sections, of any class and byte order.
 
 use std::ops::Range;
+use std::path::Path;
 
 use goblin::container::Ctx;
 use goblin::elf::dynamic::{DF_1_PIE, DT_FLAGS_1, DT_JMPREL};
@@ -11,6 +12,7 @@ use goblin::elf::section_header::{SHN_XINDEX, SHT_NOBITS, SHT_NOTE, SHT_NULL, Se
 
 use super::dynamic::Dynamic;
 use crate::bytes::Layout;
+use crate::error::Error;
 
 /// Longer names are cut here. The longest real C++ symbols are a few tens of KiB.
 const MAX_NAME: usize = 1 << 20;
@@ -28,12 +30,13 @@ pub enum ElfError {
 }
 
 impl ElfError {
-    pub fn advice(&self) -> &'static str {
-        match self {
+    pub fn at(self, path: &Path) -> Error {
+        let advice = match self {
             Self::NotElf | Self::NotLinked => "Give the shared library or program that ran.",
             Self::Damaged(_) => "Copy, install or build it again.",
             Self::DebugOnly => "Give the library itself, and this file's folder as --debug-dir.",
-        }
+        };
+        Error::file(path, self).advise(advice)
     }
 }
 

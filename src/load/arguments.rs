@@ -91,9 +91,7 @@ impl Sorter<'_, '_> {
         let bytes = input::open(path, is_elf)?;
         if is_elf(&bytes) {
             let object = Object::new(path, self.finder.store.hold(bytes), self.finder);
-            self.found
-                .objects
-                .push(object.map_err(|error| Error::file(path, &error).advise(error.advice()))?);
+            self.found.objects.push(object.map_err(|error| error.at(path))?);
         } else if let Some(format) = input::recognise(&bytes) {
             self.add_data(path, format, bytes);
         } else {

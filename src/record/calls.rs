@@ -79,11 +79,7 @@ fn keep(folder: &Folder, path: &Path) -> Result<ObjectEntry> {
     let path = real.with_file_name(path.file_name().unwrap_or_default());
     let path = if is_same_file(&path, &real) { path } else { real };
     let bytes = Bytes::map(&path).map_err(|error| Error::io("read", &path, &error))?;
-    folder.keep(
-        &path,
-        &ElfFile::parse(&bytes)
-            .map_err(|error| Error::file(&path, &error).advise(error.advice()))?,
-    )
+    folder.keep(&path, &ElfFile::parse(&bytes).map_err(|error| error.at(&path))?)
 }
 
 fn save(

@@ -60,8 +60,7 @@ pub fn choose(
             .advise(format!("Give its path or its soname. {}", linked_list(program, &linked))));
     };
     let bytes = Bytes::map(&path).map_err(|error| Error::io("read", &path, &error))?;
-    let file = ElfFile::parse(&bytes)
-        .map_err(|error| Error::file(&path, &error).advise(error.advice()))?;
+    let file = ElfFile::parse(&bytes).map_err(|error| error.at(&path))?;
     if file.is_program() {
         return refuse(&path, "this is a program, and ld.so profiles only shared libraries");
     }

@@ -42,3 +42,62 @@ fn report_schema_1() {
         }
     }
 }
+
+/// Names every public item with the type that it was released with, so a change fails to compile.
+#[test]
+fn the_public_api_is_as_released() {
+    use soprof::{
+        Call, Error, Format, Function, FunctionId, FunctionKind, Inclusive, Note, Object, Origin,
+        Profile, Source,
+    };
+    fn is_data<T>()
+    where
+        T: Clone + std::fmt::Debug + Send + Sync + serde::Serialize + serde::de::DeserializeOwned,
+    {
+    }
+    fn is_key<T: Copy + Ord + std::hash::Hash>() {}
+    is_data::<(Profile, Function, Call, Note, Object, Source, Inclusive, FunctionKind)>();
+    is_key::<(FunctionId, Origin)>();
+
+    let error: Error = soprof::load(["no such file"]).unwrap_err();
+    let _: (&[String], &(dyn std::error::Error + Send + Sync)) = (error.advice(), &error);
+    let path = format!("{ROOT}/tests/fixtures/report-1.json");
+    let profile: Profile = soprof::load([&path]).unwrap();
+    let p = profile.clone();
+    let _: (f64, u64, u64) = (p.seconds_per_sample, p.total_samples, p.omitted_samples);
+    let _: (Vec<Object>, Vec<Function>, Vec<Call>, Vec<Note>) =
+        (p.objects, p.functions, p.calls, p.notes);
+    assert_eq!((p.source, p.inclusive), (Source::LdProfile, Inclusive::Estimated));
+    let _ = |o: Object| -> (usize, String, Option<String>) { (o.id, o.path, o.build_id) };
+    let _ = |n: Note| -> (String, String, Vec<FunctionId>) { (n.kind, n.message, n.functions) };
+    let f = Function::default();
+    let _: (usize, FunctionKind, String, Option<String>, Vec<String>, Option<usize>) =
+        (f.id.index(), f.kind, f.name, f.symbol, f.aliases, f.object);
+    let _: (Option<u64>, Option<u64>, Option<String>, Option<u32>, u64, f64) =
+        (f.address, f.size, f.file, f.line, f.self_samples, f.total_samples);
+    let _: (Option<u64>, u64, bool, Option<u32>) =
+        (f.calls, f.recursive_calls, f.calls_exact, f.cycle);
+    let c = &profile.calls[1];
+    let _: (Option<FunctionId>, Origin, Option<u64>, f64) =
+        (c.caller, c.origin, c.count, c.samples);
+    assert_eq!(profile.functions[c.callee].name, "smp_warm");
+    let _ = [Source::Gmon, Source::Gperftools, Source::Stacks];
+    let _ =
+        ([Origin::Counted, Origin::Tail, Origin::Inferred, Origin::Sampled], Inclusive::Measured);
+    {
+        use FunctionKind::*;
+        let _ = [Function, Plt, Unnamed, Inlined, Unknown];
+    }
+
+    // Programs also read a report with serde, and hand that to the writers.
+    let parsed: Profile = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+    use Format::*;
+    for format in [Text, Sprof, Json, Csv, Dot, Folded, Flamegraph, Pprof, Callgrind, Html] {
+        let [ours, theirs] = [&profile, &parsed].map(|profile| {
+            let mut bytes = Vec::new();
+            soprof::write(profile, format, &mut bytes).unwrap();
+            bytes
+        });
+        assert!(!ours.is_empty() && ours == theirs, "{format:?}");
+    }
+}

@@ -86,12 +86,6 @@ fn the_demo_has_the_same_counts_under_other_linkers() {
 }
 
 #[test]
-fn the_text_report_is_as_stored() {
-    let text = Dir::new().sh(&format!("soprof -p -q -c {SAMPLE}"));
-    assert_eq!(text, include_str!("golden/sample-p-q-c.txt"));
-}
-
-#[test]
 #[ignore = "needs sprof"]
 fn the_sprof_format_equals_sprof_where_that_is_right() {
     for (source, main) in [("demo.c", "demo_main.c"), ("cycle.c", "driver.c")] {

@@ -9,6 +9,7 @@ mod debug_data;
 mod diff;
 mod exports;
 mod gmon;
+mod golden;
 mod gperftools;
 mod ld_profile;
 mod limits;

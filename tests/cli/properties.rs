@@ -1,7 +1,5 @@
 //! What must hold for any input. The seeds are fixed, so a failure repeats.
 
-use std::io::Read;
-
 use clap::ValueEnum;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
@@ -99,18 +97,6 @@ fn the_order_of_inputs_does_not_matter() {
     );
 }
 
-#[derive(prost::Message)]
-struct Pprof {
-    #[prost(message, repeated, tag = "2")]
-    samples: Vec<PprofSample>,
-}
-
-#[derive(prost::Message)]
-struct PprofSample {
-    #[prost(uint64, repeated, tag = "2")]
-    values: Vec<u64>,
-}
-
 /// The samples in each format, counted as its readers would count them.
 fn samples_in(dir: &Dir, arguments: &str) -> Vec<u64> {
     let text = |format: &str| dir.sh(&format!("soprof {arguments} --format {format}"));
@@ -126,25 +112,15 @@ fn samples_in(dir: &Dir, arguments: &str) -> Vec<u64> {
     let own_costs =
         lines.windows(2).filter(|pair| pair[1].starts_with("0 ") && !pair[0].starts_with("calls="));
     dir.sh(&format!("soprof {arguments} -o p.pb.gz"));
-    let mut proto = Vec::new();
-    flate2::read::GzDecoder::new(&dir.read("p.pb.gz")[..]).read_to_end(&mut proto).unwrap();
-    let page = text("html");
-    let page: serde_json::Value = serde_json::from_str(
-        page.split("application/json\">").nth(1).unwrap().split("</script>").next().unwrap(),
-    )
-    .unwrap();
+    let pprof = pprof::Pprof::read(&dir.read("p.pb.gz"));
+    let page = page_data(&text("html"));
     vec![
         flat("text -p"),
         flat("sprof -p"),
         text("csv").lines().skip(1).map(|row| number(row.split(',').nth(7).unwrap()) as u64).sum(),
         folded(&text("folded")).iter().map(|stack| stack.1).sum(),
         own_costs.map(|pair| number(&pair[1][2..]) as u64 / 10_000).sum(),
-        <Pprof as prost::Message>::decode(&proto[..])
-            .unwrap()
-            .samples
-            .iter()
-            .map(|sample| sample.values[0])
-            .sum(),
+        pprof.samples.iter().map(|sample| sample.values[0]).sum(),
         number(text("flamegraph").split("<title>all (").nth(1).unwrap().split(' ').next().unwrap())
             as u64,
         page["flame"]

@@ -2,6 +2,7 @@
 //! `soprof` is the binary under test. A missing tool fails the test.
 
 pub mod plant;
+pub mod pprof;
 mod report;
 
 use std::ops::Range;
@@ -161,4 +162,10 @@ pub fn folded(text: &str) -> Vec<(Vec<&str>, u64)> {
     stacks
         .map(|(frames, samples)| (frames.split(';').collect(), samples.parse().unwrap()))
         .collect()
+}
+
+/// The data that an HTML report embeds.
+pub fn page_data(page: &str) -> serde_json::Value {
+    let data = page.split("application/json\">").nth(1).unwrap().split("</script>").next();
+    serde_json::from_str(data.unwrap()).unwrap()
 }

@@ -21,14 +21,15 @@ mod atomic;
 mod bytes;
 mod cli;
 mod elf;
+mod english;
 mod error;
-mod helper;
+mod escape;
 mod input;
 mod load;
 mod model;
+mod paths;
 mod record;
 mod report;
-mod words;
 
 use std::io::{self, Write};
 use std::path::PathBuf;

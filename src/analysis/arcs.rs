@@ -6,9 +6,9 @@ use super::rows::Rows;
 use super::shared_counters::SharedCounters;
 use super::{callers, fold, samples};
 use crate::bytes::reserve_large;
-use crate::elf::{Code, CodeKind, Flow, Target};
+use crate::elf::{Code, CodeKind, RunningScan, Target, Transfer};
+use crate::english::count;
 use crate::model::{Arc, Call, Counting, FunctionId, Note, NoteKind, Origin, Recording};
-use crate::words::count;
 
 /// Attributes a histogram and its arcs, and completes the call graph from the machine code.
 pub fn attribute(rows: &mut Rows, recording: &Recording, counting: Counting) {
@@ -17,9 +17,11 @@ pub fn attribute(rows: &mut Rows, recording: &Recording, counting: Counting) {
         return;
     };
     let flow = ControlFlow::new(object);
-    let shared_counters =
-        object.scan_during(|| attribute_recorded(rows, &flow, recording, counting));
-    callers::complete(rows, &flow, counting);
+    let (shared_counters, references) = std::thread::scope(|scope| {
+        let scan = object.machine_code().map(|machine| machine.start_scan(scope));
+        (attribute_recorded(rows, &flow, recording, counting), scan.map(RunningScan::finish))
+    });
+    callers::complete(rows, &flow, references.as_ref(), counting);
     shared_counters.report(rows, object);
 }
 
@@ -54,7 +56,7 @@ fn attribute_recorded(
                 (caller.map(|caller| rows.row(0, caller)), Origin::Counted)
             }
             (_, None) => (
-                from.map(|from| rows.row(0, object.code_at(from.wrapping_sub(1)))),
+                from.map(|from| rows.row(0, object.code_map().at(from.wrapping_sub(1)))),
                 Origin::Counted,
             ),
         };
@@ -78,9 +80,11 @@ fn attribute_callees(
     let has_ifuncs = object.symbols().has_ifuncs();
     let callee = |arc: &Arc| {
         let to = object.file.code_address(arc.to);
-        let code = object.code_at(to);
+        let code = object.code_map().at(to);
         let is_sound = match (counting, code) {
-            (Counting::Plt { .. }, Some(code)) if code.start == to => object.stub(code).is_none(),
+            (Counting::Plt { .. }, Some(code)) if code.start == to => {
+                object.code_map().stub(code).is_none()
+            }
             // What an IFUNC picks need have neither a symbol nor an unwind range of its own.
             (Counting::Plt { .. }, _) => {
                 has_ifuncs
@@ -95,7 +99,8 @@ fn attribute_callees(
     if callees.contains(&None) {
         // An old arc can end at some new function's entry by chance. It will not also follow a
         // call.
-        let has_exact_sites = matches!(counting, Counting::Plt { .. }) && object.can_decode();
+        let has_exact_sites =
+            matches!(counting, Counting::Plt { .. }) && object.machine_code().is_some();
         for (arc, callee) in recording.arcs.iter().zip(&mut callees).filter(|_| has_exact_sites) {
             callee.take_if(|_| arc.from.is_some_and(|from| !flow.follows_call(from)));
         }
@@ -126,7 +131,7 @@ fn exact_caller(
         return (None, Origin::Counted);
     };
     // Whoever the arc belongs to, the function with the call site ran.
-    let caller = rows.row(0, flow.object.code_at(site));
+    let caller = rows.row(0, flow.object.code_map().at(site));
     if let Called::Function(first) = called
         && first != code
         && let Some(jumper) = flow.last_jumper(first, code)
@@ -147,19 +152,20 @@ fn rounded_caller(
 ) -> Option<Code> {
     // Only gprof's own sums end at an entry, and they start at one too.
     if to == callee.start {
-        return flow.object.code_at(bucket.start);
+        return flow.object.code_map().at(bucket.start);
     }
     let last_bytes = (bucket.start.saturating_sub(1), bucket.end.saturating_sub(1));
     let mut touched =
-        samples::code_within(flow.object, last_bytes.0, last_bytes.1).map(|(code, _)| code);
+        flow.object.code_map().within(last_bytes.0..last_bytes.1).map(|(code, _)| code);
     let first = touched.next()?;
     let Some(second) = touched.next() else { return Some(first) };
     let evidence = |&code: &Code| {
         let branches = flow.branches(code);
-        let mut calls = branches.iter().filter(|at| bucket.contains(&at.end())).map(|at| at.flow);
+        let mut calls =
+            branches.iter().filter(|at| bucket.contains(&at.end())).map(|at| at.transfer);
         (
-            calls.clone().any(|flow| flow == Flow::Call(Target::Direct(callee.start))),
-            calls.any(|flow| matches!(flow, Flow::Call(_))),
+            calls.clone().any(|flow| flow == Transfer::Call(Target::Direct(callee.start))),
+            calls.any(|flow| matches!(flow, Transfer::Call(_))),
             rows.existing(0, code).is_some(),
             (code.start..code.end).contains(&bucket.start),
         )

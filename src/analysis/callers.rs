@@ -5,20 +5,25 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::flow::{Candidate, ControlFlow};
 use super::naming;
 use super::rows::Rows;
-use crate::elf::{Code, CodeKind, Target};
+use crate::elf::{Code, CodeKind, References, Target};
+use crate::english::list;
 use crate::model::{Call, CallIndex, Counting, Doubt, FunctionId, Note, NoteKind, Origin};
-use crate::words::list;
 
-pub fn complete(rows: &mut Rows, flow: &ControlFlow, counting: Counting) {
+pub fn complete(
+    rows: &mut Rows,
+    flow: &ControlFlow,
+    references: Option<&References>,
+    counting: Counting,
+) {
     let counted = CallIndex::by_callee(&rows.profile);
-    let orphans = pass_time_upward(rows, flow, &counted);
+    let orphans = pass_time_upward(rows, flow, references, &counted);
     // Only now is it known which functions ran.
     let codes: Vec<_> = rows.profile.ids().map(|id| rows.code(id)).collect();
     let is_countable = |id: FunctionId| {
         matches!(counting, Counting::Plt { .. }) && rows.profile.functions[id].calls.is_some()
     };
     let wanted = orphans.into_iter().chain(rows.profile.ids().filter(|&id| is_countable(id)));
-    let uncounted = uncounted_calls(rows, flow, &codes, wanted);
+    let uncounted = uncounted_calls(rows, flow, references, &codes, wanted);
     let mut partial = Vec::new();
     for calls in uncounted.chunk_by(|a, b| a.0 == b.0) {
         let callee = calls[0].0;
@@ -37,7 +42,12 @@ pub fn complete(rows: &mut Rows, flow: &ControlFlow, counting: Counting) {
 
 /// Follows time from callee to caller, and infers the caller wherever none was counted.
 /// Returns the functions at which the time is stuck.
-fn pass_time_upward(rows: &mut Rows, flow: &ControlFlow, counted: &CallIndex) -> Vec<FunctionId> {
+fn pass_time_upward(
+    rows: &mut Rows,
+    flow: &ControlFlow,
+    references: Option<&References>,
+    counted: &CallIndex,
+) -> Vec<FunctionId> {
     let mut has_time: Vec<bool> =
         rows.profile.functions.iter().map(|f| f.self_samples > 0).collect();
     let mut pending: Vec<_> = rows.profile.ids().rev().filter(|&id| has_time[id]).collect();
@@ -46,7 +56,7 @@ fn pass_time_upward(rows: &mut Rows, flow: &ControlFlow, counted: &CallIndex) ->
         if rows.profile.functions[id].calls.is_some() {
             callers.extend(counted.of(id).filter_map(|call| rows.profile.calls[call].caller));
         } else if let Some(code) = rows.code(id).filter(|code| code.kind != CodeKind::Plt) {
-            match only_caller(flow, code) {
+            match only_caller(flow, references, code) {
                 Some((caller, site)) => {
                     let caller = rows.row(0, Some(caller));
                     rows.profile.calls.push(Call::new(Some(caller), id, Origin::Inferred, 1.0));
@@ -63,22 +73,25 @@ fn pass_time_upward(rows: &mut Rows, flow: &ControlFlow, counted: &CallIndex) ->
 }
 
 /// The one function that can have called `code`, and where it does.
-fn only_caller(flow: &ControlFlow, code: Code) -> Option<(Code, Option<u64>)> {
+fn only_caller(
+    flow: &ControlFlow,
+    references: Option<&References>,
+    code: Code,
+) -> Option<(Code, Option<u64>)> {
     let object = flow.object;
     if let Some(parent) = flow.cold_parent(code) {
         return Some((parent, None));
     }
+    let (references, machine) = references.zip(object.machine_code())?;
     let is_exported = matches!(code.kind, CodeKind::Symbol(id) if object.symbols().is_exported(id));
-    if is_exported || object.is_address_taken(code.start) {
+    if is_exported || references.is_address_taken(object, code.start) {
         return None;
     }
     let mut only: Option<(Code, Option<u64>)> = None;
-    for candidate in flow.candidates_for(code.start) {
-        let Some(part) = object.code_at(candidate.site) else {
+    for candidate in flow.candidates_for(references, code.start) {
+        let Some(part) = object.code_map().at(candidate.site) else {
             // Code without a known start cannot be decoded, so it may well be a caller.
-            if object.is_in_instructions(candidate.site)
-                && !flow.is_padding(candidate.site, code.start)
-            {
+            if machine.contains(candidate.site) && !flow.is_padding(candidate.site, code.start) {
                 return None;
             }
             continue;
@@ -100,11 +113,14 @@ fn only_caller(flow: &ControlFlow, code: Code) -> Option<(Code, Option<u64>)> {
 fn uncounted_calls(
     rows: &Rows,
     flow: &ControlFlow,
+    references: Option<&References>,
     codes: &[Option<Code>],
     wanted: impl Iterator<Item = FunctionId>,
 ) -> Vec<(FunctionId, FunctionId)> {
     let object = flow.object;
-    let Some(references) = object.references() else { return Vec::new() };
+    let Some((references, machine)) = references.zip(object.machine_code()) else {
+        return Vec::new();
+    };
     let mut calls = FxHashSet::default();
     let mut consider = |callee: FunctionId, part: Code, candidate: Candidate| {
         if let Some(caller) = rows.existing(0, flow.owner(part))
@@ -121,13 +137,13 @@ fn uncounted_calls(
         ways.insert(entry, (id, Target::Direct(entry)));
         let slots = references.pointers_to(entry).filter(|&site| !object.file.is_code(site));
         slots.for_each(|slot| _ = ways.insert(slot, (id, Target::Slot(slot))));
-        for site in object.short_jump_sites(entry) {
-            object.code_at(site).inspect(|&part| {
+        for site in machine.short_jump_sites(entry) {
+            object.code_map().at(site).inspect(|&part| {
                 consider(id, part, Candidate { site, target: Target::Direct(entry) })
             });
         }
     }
-    for stub in object.eager_stubs() {
+    for stub in object.code_map().eager_stubs() {
         if let Some(&(id, _)) = stub.relocation.target.and_then(|target| ways.get(&target)) {
             ways.entry(stub.start).or_insert((id, Target::Direct(stub.start)));
         }
@@ -136,13 +152,13 @@ fn uncounted_calls(
     // those.
     let cold_parts =
         flow.cold_parts().iter().filter(|&(_, &parent)| rows.existing(0, parent).is_some());
-    let cold_parts = cold_parts.filter_map(|(&start, _)| object.code_at(start));
+    let cold_parts = cold_parts.filter_map(|(&start, _)| object.code_map().at(start));
     for part in codes
         .iter()
         .flatten()
         .copied()
         .chain(cold_parts)
-        .filter(|&code| object.stub(code).is_none())
+        .filter(|&code| object.code_map().stub(code).is_none())
     {
         for (site, target) in references.branches_in(part.start..part.end) {
             ways.get(&target)

@@ -7,12 +7,13 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::naming::{self, Names};
 use super::narrow::Narrowing;
 use super::{clones, fold, narrow};
+use crate::english::percent;
 use crate::error::{Error, Result};
 use crate::model::{
     Change, Diff, Figures, Function, FunctionId, FunctionKind, Note, NoteKind, Presence, Profile,
     SCHEMA,
 };
-use crate::words::{base_name, percent};
+use crate::paths::base_name;
 
 /// A change of fewer standard deviations than this is noise. Many rows are tested at once, so the
 /// usual two would raise false alarms in every comparison.

@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::path::Path;
 
 use super::flow::ControlFlow;
-use crate::elf::Object;
+use crate::elf::Binary;
+use crate::english::span;
 use crate::error::{Error, Result};
 use crate::model::{Counting, Mapping, Note, NoteKind, Recording, Scope};
-use crate::words::span;
 
 /// The recording machine's page size is not stored, so any from 4 KiB to 256 KiB will do.
 fn is_rounded_out(code: &Range<u64>, pages: &Range<u64>) -> bool {
@@ -19,14 +19,14 @@ fn is_rounded_out(code: &Range<u64>, pages: &Range<u64>) -> bool {
 }
 
 /// Whether the kernel would map the code of `object` as the profile says that it did.
-pub fn fits_mapping(object: &Object, mapping: &Mapping) -> bool {
+pub fn fits_mapping(object: &Binary, mapping: &Mapping) -> bool {
     let fits = |offsets| object.file.code_offsets().any(|code| is_rounded_out(&code, offsets));
     mapping.offsets.as_ref().is_none_or(fits)
 }
 
 /// Whether most of the return addresses in the object `index` follow a call in `object`.
 /// In another build of it, hardly any would.
-pub fn fits_return_addresses(object: &Object, recording: &Recording, index: usize) -> bool {
+pub fn fits_return_addresses(object: &Binary, recording: &Recording, index: usize) -> bool {
     const ENOUGH: usize = 32;
     let frames = recording.stacks.iter().flat_map(|stack| &stack.frames[1..]);
     let mut offsets = BTreeSet::new();
@@ -39,13 +39,14 @@ pub fn fits_return_addresses(object: &Object, recording: &Recording, index: usiz
     // Code without a known start cannot be decoded, so it gets the benefit of the doubt.
     let follows_call = |&&offset: &&u64| {
         let site = object.file.address_of_offset(offset.wrapping_sub(1));
-        site.is_some_and(|site| object.code_at(site).is_none() || flow.follows_call(site + 1))
+        site.is_some_and(|site| object.code_map().at(site).is_none() || flow.follows_call(site + 1))
     };
-    !object.can_decode() || 2 * offsets.iter().filter(follows_call).count() >= offsets.len()
+    object.machine_code().is_none()
+        || 2 * offsets.iter().filter(follows_call).count() >= offsets.len()
 }
 
 /// Checks the recording at `path` against `object`, and makes its addresses ELF addresses.
-pub fn fit(recording: &mut Recording, path: &Path, object: &Object) -> Result<()> {
+pub fn fit(recording: &mut Recording, path: &Path, object: &Binary) -> Result<()> {
     let code = object.file.code_range();
     let name = object.path.display();
     let word_size = match recording.counting {

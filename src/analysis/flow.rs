@@ -4,7 +4,7 @@ use std::cell::{OnceCell, Ref, RefCell};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::elf::{Code, CodeKind, Flow, Instruction, Object, Target, names};
+use crate::elf::{Binary, Code, CodeKind, Instruction, References, Target, Transfer, names};
 
 /// A search through jumps gives up, and so changes nothing, after this many steps.
 const MAX_STEPS: usize = 10_000;
@@ -30,7 +30,7 @@ pub struct Candidate {
 }
 
 pub struct ControlFlow<'r, 'a> {
-    pub object: &'r Object<'a>,
+    pub object: &'r Binary<'a>,
     /// By each function's start: how far it has been decoded, and its calls and jumps until there.
     branches: RefCell<FxHashMap<u64, (u64, Vec<Instruction>)>>,
     jumps: RefCell<FxHashMap<u64, Vec<(Code, bool)>>>,
@@ -38,13 +38,23 @@ pub struct ControlFlow<'r, 'a> {
 }
 
 impl<'r, 'a> ControlFlow<'r, 'a> {
-    pub fn new(object: &'r Object<'a>) -> Self {
+    pub fn new(object: &'r Binary<'a>) -> Self {
         Self {
             object,
             branches: RefCell::default(),
             jumps: RefCell::default(),
             cold_parts: OnceCell::new(),
         }
+    }
+
+    fn decode(&self, code: Code, visit: impl FnMut(Instruction)) {
+        if let Some(machine) = self.object.machine_code() {
+            machine.decode(code.addresses(), visit);
+        }
+    }
+
+    pub fn apparent_call(&self, address: u64) -> Option<u64> {
+        self.object.machine_code()?.apparent_call(address)
     }
 
     pub fn branches(&self, code: Code) -> Vec<Instruction> {
@@ -62,10 +72,11 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
                 end: code.end.min(end.saturating_add(LONGEST_INSTRUCTION)),
                 ..code
             };
-            self.object.decode(rest, |instruction| {
+            self.decode(rest, |instruction| {
                 if instruction.address < end {
                     *next = instruction.end();
-                    branches.extend((instruction.flow != Flow::Next).then_some(instruction));
+                    branches
+                        .extend((instruction.transfer != Transfer::Next).then_some(instruction));
                 }
             });
         }
@@ -89,11 +100,11 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
         const RUN_UP: u64 = 48;
         let is_it = |at: Instruction| {
             (at.address..at.end()).contains(&candidate.site)
-                && at.flow.target() == Some(candidate.target)
+                && at.transfer.target() == Some(candidate.target)
         };
         let start = candidate.site.saturating_sub(RUN_UP).max(code.start);
         let mut is_found = false;
-        self.object.decode(
+        self.decode(
             Code { start, end: code.end.min(candidate.site.saturating_add(5)), ..code },
             |at| {
                 is_found |= is_it(at) && at.length >= 4;
@@ -106,7 +117,7 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
     /// Assemblers start long padding that way.
     pub fn is_padding(&self, site: u64, entry: u64) -> bool {
         let follows_code =
-            self.object.code_at(site.wrapping_sub(1)).is_some_and(|code| code.end == site);
+            self.object.code_map().at(site.wrapping_sub(1)).is_some_and(|code| code.end == site);
         let alignment = entry & entry.wrapping_neg();
         follows_code
             && entry.checked_sub(site).is_some_and(|length| length < alignment.min(1 << 16))
@@ -114,9 +125,13 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
     }
 
     /// Possible calls and jumps straight to `entry`.
-    pub fn candidates_for(&self, entry: u64) -> impl Iterator<Item = Candidate> {
-        let far = self.object.references().into_iter().flat_map(move |all| all.branches_to(entry));
-        let sites = far.chain(self.object.short_jump_sites(entry));
+    pub fn candidates_for(
+        &self,
+        references: &References,
+        entry: u64,
+    ) -> impl Iterator<Item = Candidate> {
+        let near = self.object.machine_code().map(|machine| machine.short_jump_sites(entry));
+        let sites = references.branches_to(entry).chain(near.into_iter().flatten());
         sites.map(move |site| Candidate { site, target: Target::Direct(entry) })
     }
 
@@ -133,7 +148,7 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
             let mut families: FxHashMap<&[u8], [Vec<Code>; 2]> = FxHashMap::default();
             for (name, start) in symbols.local_names() {
                 if let Some(parent) = names::cold_parent(name) {
-                    families.entry(parent).or_default()[0].extend(self.object.code_at(start));
+                    families.entry(parent).or_default()[0].extend(self.object.code_map().at(start));
                 }
             }
             if families.is_empty() {
@@ -142,7 +157,10 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
             for (name, start) in symbols.names() {
                 if let Some([_, parents]) = families.get_mut(name) {
                     parents.extend(
-                        self.object.code_at(start).filter(|code| parents.last() != Some(code)),
+                        self.object
+                            .code_map()
+                            .at(start)
+                            .filter(|code| parents.last() != Some(code)),
                     );
                 }
             }
@@ -163,7 +181,7 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
         if let [only] = parents {
             return Some(*only);
         }
-        let unit = |code: Code| self.object.naming(code).and_then(|naming| naming.unit);
+        let unit = |code: Code| self.object.code_map().naming(code).and_then(|naming| naming.unit);
         let wanted =
             unit(part).filter(|&own| parents.iter().any(|&parent| unit(parent) == Some(own)));
         let mut kin = parents.iter().copied().filter(|&parent| unit(parent) == wanted);
@@ -177,9 +195,11 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
 
     /// Where a branch to `address` ends up, and whether it takes the PLT on the way.
     pub fn destination(&self, address: u64) -> (Called, bool) {
-        let entry_at = |at| self.object.code_at(at).filter(|code| code.start == at);
+        let entry_at = |at| self.object.code_map().at(at).filter(|code| code.start == at);
         let Some(code) = entry_at(address) else { return (Called::Anything, false) };
-        let Some(stub) = self.object.stub(code) else { return (Called::Function(code), false) };
+        let Some(stub) = self.object.code_map().stub(code) else {
+            return (Called::Function(code), false);
+        };
         let called = match stub.relocation.target.and_then(entry_at) {
             _ if stub.relocation.symbol == 0 => Called::Ifunc,
             Some(Code { kind: CodeKind::Symbol(id), .. }) if self.object.symbols().is_ifunc(id) => {
@@ -194,9 +214,9 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
     /// What the call that returns to `return_address` does. There is no need to decode: it is known
     /// to be a call, and no other call ends in bytes that spell a direct one to an entry.
     pub fn called_before(&self, return_address: u64) -> Called {
-        match self.object.apparent_call(return_address) {
+        match self.apparent_call(return_address) {
             Some(target) => self.destination(target).0,
-            None if self.object.can_decode() => Called::Anything,
+            None if self.object.machine_code().is_some() => Called::Anything,
             None => Called::Unknown,
         }
     }
@@ -204,8 +224,9 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
     /// Whether `address` can be a return address at all.
     pub fn follows_call(&self, address: u64) -> bool {
         let last_byte = address.wrapping_sub(1);
-        let call = self.object.code_at(last_byte).and_then(|code| self.branch_at(code, last_byte));
-        call.is_some_and(|call| call.end() == address && matches!(call.flow, Flow::Call(_)))
+        let call =
+            self.object.code_map().at(last_byte).and_then(|code| self.branch_at(code, last_byte));
+        call.is_some_and(|call| call.end() == address && matches!(call.transfer, Transfer::Call(_)))
     }
 
     /// The other functions that `function` jumps to, and whether through the PLT.
@@ -223,12 +244,15 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
         while let Some(&part) = parts.get(next) {
             next += 1;
             for branch in self.branches(part) {
-                let Flow::Jump(Target::Direct(target)) = branch.flow else { continue };
+                let Transfer::Jump(Target::Direct(target)) = branch.transfer else { continue };
                 if parts.iter().any(|part| (part.start..part.end).contains(&target)) {
                     continue;
                 }
-                let cold =
-                    self.object.code_at(target).filter(|&c| self.cold_parent(c) == Some(function));
+                let cold = self
+                    .object
+                    .code_map()
+                    .at(target)
+                    .filter(|&c| self.cold_parent(c) == Some(function));
                 match (cold, self.destination(target)) {
                     (Some(cold), _) => parts.push(cold),
                     (_, (Called::Function(code), through_plt)) => jumps.push((code, through_plt)),

@@ -7,13 +7,13 @@ use rustc_hash::FxHashMap;
 
 use super::rows::CallSites;
 use super::{Detail, Lines, Located};
-use crate::elf::{Object, names};
+use crate::elf::{Binary, names};
 use crate::model::{Function, FunctionKind, LineSamples, Profile, Spot};
 
 pub fn object_of<'r, 'a>(
     objects: &'r [Located<'a>],
     function: &Function,
-) -> Option<&'r Object<'a>> {
+) -> Option<&'r Binary<'a>> {
     objects[function.object?].get()
 }
 
@@ -38,13 +38,17 @@ pub struct Instructions {
 impl Instructions {
     /// The first instruction that starts in `spot`. A bin may begin with the tail of another,
     /// which cannot have been the sampled one and may be from another line.
-    pub fn first_in(&mut self, object: &Object, spot: Spot) -> u64 {
-        let Some(code) = (spot.width > 1).then(|| object.code_at(spot.address)).flatten() else {
+    pub fn first_in(&mut self, object: &Binary, spot: Spot) -> u64 {
+        let Some(code) = (spot.width > 1).then(|| object.code_map().at(spot.address)).flatten()
+        else {
             return spot.address;
         };
         if self.function.replace(code.start) != Some(code.start) {
             self.starts.clear();
-            object.decode(code, |instruction| self.starts.push(instruction.address));
+            if let Some(machine) = object.machine_code() {
+                machine
+                    .decode(code.addresses(), |instruction| self.starts.push(instruction.address));
+            }
         }
         let next = self.starts.get(self.starts.partition_point(|&start| start < spot.address));
         next.copied()
@@ -61,7 +65,7 @@ pub fn locate(profile: &mut Profile, objects: &[Located], call_sites: &CallSites
         let Some(address) = function.address.filter(|_| wants_locations || may_be_fortran) else {
             continue;
         };
-        let Some(dwarf) = object_of(objects, function).and_then(Object::dwarf) else { continue };
+        let Some(dwarf) = object_of(objects, function).and_then(Binary::dwarf) else { continue };
         let Some(frame) = dwarf.frames(address).pop() else { continue };
         if may_be_fortran {
             function.source_name = dwarf.scoped_name(address, &frame).map(String::into_boxed_str);

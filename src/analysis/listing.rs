@@ -10,9 +10,9 @@ use rustc_hash::FxHashMap;
 use super::lines::{Instructions, object_of, remap};
 use super::{Detail, Located, naming, narrow, order};
 use crate::bytes::Bytes;
-use crate::elf::{Code, Object, Target};
+use crate::elf::{Binary, Code, Target};
 use crate::model::{Function, InstructionRow, Listing, Profile, SourceFile, SourceRow, Spot};
-use crate::words::base_name;
+use crate::paths::base_name;
 
 /// Lines shown on either side of one with samples.
 const CONTEXT: u32 = 3;
@@ -77,7 +77,7 @@ pub fn add(profile: &mut Profile, objects: &[Located], listings: &Listings, deta
 fn add_source(
     listing: &mut Listing,
     function: &Function,
-    object: &Object,
+    object: &Binary,
     with_text: bool,
     detail: &Detail,
 ) {
@@ -139,7 +139,7 @@ fn add_source(
 }
 
 /// From the function's first line to its last if it is short, else just the first.
-fn own_lines(function: &Function, object: &Object, detail: &Detail) -> Option<RangeInclusive<u32>> {
+fn own_lines(function: &Function, object: &Binary, detail: &Detail) -> Option<RangeInclusive<u32>> {
     let first = function.line?;
     let last = function.address.zip(function.size).and_then(|(start, size)| {
         let dwarf = object.dwarf()?;
@@ -159,7 +159,7 @@ fn own_lines(function: &Function, object: &Object, detail: &Detail) -> Option<Ra
     )
 }
 
-fn read_source(path: &str, object: &Object, remarks: &mut Vec<String>) -> Option<Bytes> {
+fn read_source(path: &str, object: &Binary, remarks: &mut Vec<String>) -> Option<Bytes> {
     // A relative path is from wherever the compiler ran, which is often the library's folder.
     let places = [PathBuf::from(path), object.path.with_file_name("").join(path)];
     let Some((place, text)) =
@@ -194,27 +194,27 @@ fn expand_tabs(text: &str) -> String {
 fn add_instructions(
     listing: &mut Listing,
     function: &Function,
-    object: &Object,
+    object: &Binary,
     spots: &BTreeMap<Spot, u64>,
 ) {
-    if !object.can_decode() {
+    let Some(machine) = object.machine_code() else {
         listing.remarks.push("Instructions are shown for x86-64, i386 and AArch64 only.".into());
         return;
-    }
+    };
     // Merged clones and inlined functions lie in several places.
     let addresses = function.address.into_iter().chain(spots.keys().map(|spot| spot.address));
     let codes: BTreeMap<u64, Code> =
-        addresses.filter_map(|at| object.code_at(at)).map(|c| (c.start, c)).collect();
+        addresses.filter_map(|at| object.code_map().at(at)).map(|c| (c.start, c)).collect();
     let rows = &mut listing.instructions;
     let mut last_location = None;
     for &code in codes.values() {
-        let mut texts = object.disassemble(code).into_iter();
-        object.decode(code, |instruction| {
+        let mut texts = machine.disassemble(code.addresses()).into_iter();
+        machine.decode(code.addresses(), |instruction| {
             let mut text = texts.next().unwrap_or_default();
-            if let Some(Target::Direct(target)) = instruction.flow.target()
-                && let Some(other) = object.code_at(target).filter(|&other| other != code)
+            if let Some(Target::Direct(target)) = instruction.transfer.target()
+                && let Some(other) = object.code_map().at(target).filter(|&other| other != code)
             {
-                let suffix = if object.stub(other).is_some() { "@plt" } else { "" };
+                let suffix = if object.code_map().stub(other).is_some() { "@plt" } else { "" };
                 text += &format!(" <{}{suffix}>", naming::of_code(object, other));
             }
             let location = object.dwarf().and_then(|dwarf| dwarf.line(instruction.address));

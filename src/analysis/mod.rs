@@ -34,7 +34,7 @@ pub use naming::Names;
 pub use narrow::Narrowing;
 pub use sum::Sum;
 
-use crate::elf::Object;
+use crate::elf::Binary;
 use crate::error::Result;
 use crate::model::{Inclusive, Profile, Recording};
 use rows::Rows;
@@ -42,7 +42,7 @@ use spread::Spreads;
 
 /// What became of the search for one of a recording's objects.
 pub enum Located<'a> {
-    Found(Box<Object<'a>>),
+    Found(Box<Binary<'a>>),
     /// With the reason.
     Missing(String),
     /// The kernel and the like, which are not expected to have a file.
@@ -50,7 +50,7 @@ pub enum Located<'a> {
 }
 
 impl<'a> Located<'a> {
-    pub fn get(&self) -> Option<&Object<'a>> {
+    pub fn get(&self) -> Option<&Binary<'a>> {
         match self {
             Self::Found(object) => Some(object),
             _ => None,

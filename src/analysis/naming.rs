@@ -4,9 +4,9 @@ use std::borrow::Cow;
 
 use rustc_hash::FxHashMap;
 
-use crate::elf::{Code, Object, names};
+use crate::elf::{Binary, Code, names};
 use crate::model::{Function, FunctionId, FunctionKind, Profile};
-use crate::words::base_name;
+use crate::paths::base_name;
 
 /// How functions are named.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -30,8 +30,8 @@ pub fn plain(function: &Function, names: Names) -> Cow<'_, str> {
 }
 
 /// A name for a note, which may speak of code that has no row.
-pub fn of_code(object: &Object, code: Code) -> String {
-    match object.naming(code) {
+pub fn of_code(object: &Binary, code: Code) -> String {
+    match object.code_map().naming(code) {
         Some(naming) => {
             of_symbol(&String::from_utf8_lossy(naming.symbol), None, Names::Short).into()
         }

@@ -6,9 +6,10 @@ use regex::Regex;
 use rustc_hash::FxHashMap;
 
 use super::{fold, order, totals};
+use crate::english::list;
 use crate::error::{Error, Result};
 use crate::model::{Call, CallIndex, FunctionId, FunctionKind, Origin, Profile, Stack, apportion};
-use crate::words::{base_name, is_library_name, list};
+use crate::paths::{base_name, is_library_name};
 
 #[derive(Clone, Debug, Default)]
 pub struct Narrowing {

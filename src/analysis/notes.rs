@@ -2,11 +2,13 @@
 //! Faults of single arcs or files are noted where they are found.
 
 use super::{Detail, Lines, Located, naming};
-use crate::elf::{Object, dependencies, is_system_path};
+use crate::elf::{Binary, dependencies, is_system_path};
+use crate::english::{count, list, percent};
+use crate::escape::shell_word;
 use crate::model::{
     self, Bin, Counting, Function, FunctionKind, Note, NoteKind, Profile, Recording, Scope,
 };
-use crate::words::{base_name, count, list, percent, shell_word};
+use crate::paths::base_name;
 
 const FEW_SAMPLES: u64 = 100;
 const THREAD_STARTERS: [&str; 6] = [
@@ -54,12 +56,12 @@ pub fn add(profile: &mut Profile, recording: &Recording, objects: &[Located]) {
 }
 
 impl<'a> Facts<'_, 'a> {
-    fn main_object(&self) -> Option<&Object<'a>> {
+    fn main_object(&self) -> Option<&Binary<'a>> {
         self.objects.first()?.get()
     }
 
     /// The program, if it counted its own calls.
-    fn instrumented_program(&self) -> Option<&Object<'a>> {
+    fn instrumented_program(&self) -> Option<&Binary<'a>> {
         self.main_object()
             .filter(|_| matches!(self.recording.counting, Some(Counting::Prologue { .. })))
     }
@@ -300,7 +302,7 @@ impl<'a> Facts<'_, 'a> {
 
 /// Comes last, because debug data is read only as it is needed.
 pub fn add_about_debug_data(profile: &mut Profile, objects: &[Located], detail: &Detail) {
-    let problem = |object: &Object| {
+    let problem = |object: &Binary| {
         Some(format!("{}: {}", object.name(), object.debug_problem(detail.inlines)?))
     };
     let problems: Vec<_> = objects.iter().filter_map(Located::get).filter_map(problem).collect();

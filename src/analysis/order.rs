@@ -14,22 +14,11 @@ pub fn retain(profile: &mut Profile, keep: impl Fn(FunctionId) -> bool) {
 
 /// The rows in the order of a flat profile: by samples, then calls, then name.
 pub fn by_self_time(profile: &Profile) -> Vec<FunctionId> {
-    // The start of the name is in the key, so that most comparisons need not fetch the row.
-    let key = |id: FunctionId| {
-        let function = &profile.functions[id];
-        let (name, mut start) = (function.name.as_bytes(), [0; 8]);
-        start[..name.len().min(8)].copy_from_slice(&name[..name.len().min(8)]);
-        (
-            Reverse((function.self_samples, function.calls.unwrap_or(0))),
-            u64::from_be_bytes(start),
-            id,
-        )
-    };
-    let mut keys: Vec<_> = profile.ids().map(key).collect();
-    keys.sort_unstable_by(|a, b| {
-        let name = |id: FunctionId| (&profile.functions[id].name, id);
-        (a.0, a.1).cmp(&(b.0, b.1)).then_with(|| name(a.2).cmp(&name(b.2)))
-    });
+    let functions = profile.functions.iter();
+    let mut keys: Vec<_> = functions
+        .map(|f| (Reverse((f.self_samples, f.calls.unwrap_or(0))), &f.name, f.id))
+        .collect();
+    keys.sort_unstable();
     keys.into_iter().map(|(.., id)| id).collect()
 }
 

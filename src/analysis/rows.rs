@@ -3,11 +3,11 @@
 use rustc_hash::FxHashMap;
 
 use super::Located;
-use crate::elf::{Code, CodeKind, Object};
+use crate::elf::{Binary, Code, CodeKind};
 use crate::model::{
     self, Function, FunctionId, FunctionKind, Inclusive, Profile, RecordedObject, Recording, SCHEMA,
 };
-use crate::words::base_name;
+use crate::paths::base_name;
 
 /// Addresses within call instructions, which only line tables and inlined frames need.
 #[derive(Default)]
@@ -66,7 +66,7 @@ impl<'r, 'a> Rows<'r, 'a> {
         Self { profile, call_sites, wants_call_sites, objects, by_symbol, others }
     }
 
-    pub fn object(&self, object: usize) -> Option<&'r Object<'a>> {
+    pub fn object(&self, object: usize) -> Option<&'r Binary<'a>> {
         self.objects[object].get()
     }
 
@@ -74,7 +74,10 @@ impl<'r, 'a> Rows<'r, 'a> {
     pub fn existing(&self, object: usize, code: Code) -> Option<FunctionId> {
         match code.kind {
             CodeKind::Symbol(symbol) => *self.by_symbol[object].get(symbol.index())?,
-            _ => self.others.get(&(object, key(Some(self.object(object)?.row_of(code))))).copied(),
+            _ => self
+                .others
+                .get(&(object, key(Some(self.object(object)?.code_map().row_of(code)))))
+                .copied(),
         }
     }
 
@@ -88,7 +91,8 @@ impl<'r, 'a> Rows<'r, 'a> {
             return id;
         }
         let id = FunctionId::new(self.profile.functions.len());
-        let found = self.object(object).zip(code).map(|(elf, code)| (elf, elf.row_of(code)));
+        let found =
+            self.object(object).zip(code).map(|(elf, code)| (elf, elf.code_map().row_of(code)));
         let mut function = match found {
             Some((elf, code)) => describe(elf, code),
             None => unknown(&self.profile.objects[object].path),
@@ -107,7 +111,7 @@ impl<'r, 'a> Rows<'r, 'a> {
     /// The code that the row `id` was made for.
     pub fn code(&self, id: FunctionId) -> Option<Code> {
         let function = &self.profile.functions[id];
-        self.object(function.object?)?.code_at(function.address?)
+        self.object(function.object?)?.code_map().at(function.address?)
     }
 
     pub fn note_call_site(&mut self, caller: FunctionId, callee: FunctionId, address: u64) {
@@ -126,7 +130,7 @@ fn key(code: Option<Code>) -> Key {
 }
 
 /// A row with a symbol gets its name later, when all the rows that it must differ from are known.
-fn describe(object: &Object, code: Code) -> Function {
+fn describe(object: &Binary, code: Code) -> Function {
     let text = |bytes: &[u8]| match str::from_utf8(bytes) {
         Ok(text) => text.to_owned(),
         Err(_) => bytes.escape_ascii().to_string(),
@@ -137,7 +141,7 @@ fn describe(object: &Object, code: Code) -> Function {
         size: Some(code.end - code.start),
         ..Function::default()
     };
-    match (code.kind, object.naming(code)) {
+    match (code.kind, object.code_map().naming(code)) {
         (CodeKind::Stub(_), Some(target)) => {
             (function.kind, function.stub_for) =
                 (FunctionKind::Plt, Some(text(target.symbol).into()));
@@ -146,7 +150,7 @@ fn describe(object: &Object, code: Code) -> Function {
             (function.kind, function.name) = (FunctionKind::Plt, place() + "@plt")
         }
         (CodeKind::Plt, _) => {
-            let name = if object.can_decode() { "<PLT header>" } else { "<PLT>" };
+            let name = if object.machine_code().is_some() { "<PLT header>" } else { "<PLT>" };
             (function.kind, function.name) = (FunctionKind::Plt, name.into());
         }
         (_, Some(naming)) => {

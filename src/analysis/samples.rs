@@ -3,19 +3,8 @@
 use rustc_hash::FxHashMap;
 
 use super::rows::Rows;
-use crate::elf::{Code, Object};
+use crate::elf::{Binary, Code};
 use crate::model::{Addresses, Bin, Frame, FunctionId, Recording, Spot, Stack};
-
-/// The code in `start..end`, each with the part of the range that it covers.
-pub fn code_within(object: &Object, start: u64, end: u64) -> impl Iterator<Item = (Code, Spot)> {
-    let mut address = start;
-    std::iter::from_fn(move || {
-        let (first, code) = (address..end).find_map(|at| Some((at, object.code_at(at)?)))?;
-        // A symbol can start inside another's range.
-        address = code.end.min(object.symbols().next_start(first)).clamp(first + 1, end);
-        Some((code, Spot { address: first, width: (address - first).min(255) as u8 }))
-    })
-}
 
 /// Attributes the bins that lie in one function or none, and returns the positions of the rest.
 pub fn attribute_bins(rows: &mut Rows, bins: &[Bin]) -> Vec<usize> {
@@ -44,8 +33,11 @@ pub fn attribute_shared_bins(rows: &mut Rows, bins: &[Bin], shared: Vec<usize>) 
     }
 }
 
-fn owners(object: &Object, bin: &Bin) -> impl Iterator<Item = (Code, Spot)> {
-    code_within(object, bin.address, bin.address.saturating_add(bin.width.into()))
+fn owners(object: &Binary, bin: &Bin) -> impl Iterator<Item = (Code, Spot)> {
+    let parts = object.code_map().within(bin.address..bin.address.saturating_add(bin.width.into()));
+    parts.map(|(code, part)| {
+        (code, Spot { address: part.start, width: (part.end - part.start) as u8 })
+    })
 }
 
 fn give(rows: &mut Rows, position: usize, bin: &Bin, owner: Option<(Code, Spot)>) {
@@ -100,9 +92,10 @@ fn resolve(rows: &mut Rows, frame: Frame, is_interrupted: bool, addresses: Addre
         };
         // No call leads to the code that a signal handler returns to.
         let after = address.wrapping_add(u64::from(!is_interrupted));
-        let is_signal_return = object.is_signal_return(after) && object.is_signal_return(address);
+        let is_signal_return =
+            object.unwind().is_signal_return(after) && object.unwind().is_signal_return(address);
         let address = if is_signal_return { after } else { address };
-        Some((object.code_at(address), address, is_signal_return))
+        Some((object.code_map().at(address), address, is_signal_return))
     });
     let (code, address, is_signal_return) = found.unwrap_or((None, 0, false));
     Resolved { id: rows.row(index, code), address, is_signal_return }

@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 use super::flow::{Called, ControlFlow};
 use super::naming;
 use super::rows::Rows;
-use crate::elf::{Code, Object};
+use crate::elf::{Binary, Code};
+use crate::english::list;
 use crate::model::{Arc, Doubt, Note, NoteKind};
-use crate::words::list;
 
 /// How many blocks the note names. It lists the rows of all.
 const NAMED_BLOCKS: usize = 6;
@@ -43,7 +43,7 @@ impl SharedCounters {
                 let reached = flow.reached_through_plt(first);
                 let is_through_plt = arc
                     .from
-                    .and_then(|from| flow.object.apparent_call(from))
+                    .and_then(|from| flow.apparent_call(from))
                     .is_some_and(|target| flow.destination(target).1);
                 neighbours
                     .retain(|&at| reached.contains(&at) || at == first.start && is_through_plt);
@@ -59,11 +59,12 @@ impl SharedCounters {
         }
     }
 
-    pub fn report(self, rows: &mut Rows, object: &Object) {
+    pub fn report(self, rows: &mut Rows, object: &Binary) {
         let mut blocks: Vec<_> = self.blocks.into_values().collect();
         blocks.sort_by_key(|&(calls, _)| std::cmp::Reverse(calls));
-        let codes =
-            |starts: &[u64]| starts.iter().filter_map(|&at| object.code_at(at)).collect::<Vec<_>>();
+        let codes = |starts: &[u64]| {
+            starts.iter().filter_map(|&at| object.code_map().at(at)).collect::<Vec<_>>()
+        };
         let all = blocks.iter().flat_map(|(_, starts)| codes(starts));
         let marked: Vec<_> = all.filter_map(|code| rows.existing(0, code)).collect();
         if marked.is_empty() {

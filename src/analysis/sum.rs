@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
 
+use crate::english::{list, span};
 use crate::error::{Error, Result};
 use crate::model::{
     Arc, Bin, CpuTime, Frame, Note, Profile, RecordedObject, RecordedStack, Recording, Scope,
 };
-use crate::words::{list, span};
 
 /// How many of the files that share a note are named in it.
 const NAMED_FILES: usize = 3;

@@ -7,12 +7,13 @@ use super::args::{AnnotateArgs, DiffArgs, DiffFormat, RecordArgs, ReportArgs};
 use super::console::Console;
 use super::output::Output;
 use crate::analysis::{self, Lines, Listings};
+use crate::english::count;
 use crate::error::{Error, Result};
+use crate::escape::shell_word;
 use crate::load::{self, DEFAULT_RECORDING, Observer, Request};
 use crate::model::Inclusive;
 use crate::record::{self, Mode};
 use crate::report::{self, Format, Style};
-use crate::words::{count, shell_word};
 
 const OVER_THRESHOLD: u8 = 3;
 const ROWS_AFTER_RECORDING: usize = 5;

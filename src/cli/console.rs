@@ -9,9 +9,9 @@ use anstyle::{AnsiColor, Style};
 
 use super::output::colour_is_allowed;
 use crate::error::Error;
+use crate::escape::printable;
 use crate::load::Observer;
 use crate::model::Note;
-use crate::words::printable;
 
 const REDRAW: Duration = Duration::from_millis(80);
 const BAR: usize = 30;

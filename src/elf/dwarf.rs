@@ -11,7 +11,7 @@ use gimli::{AttributeValue, DebugInfoOffset, Unit, UnitHeader, UnitOffset, UnitR
 use super::compression::debug_section;
 use super::debug_files::Store;
 use super::file::ElfFile;
-use super::unwind::{Reader, reader};
+use super::unwind::{Slice, slice_of};
 
 /// How many `DW_AT_abstract_origin` and `DW_AT_specification` links are followed.
 const MAX_LINKS: usize = 16;
@@ -28,12 +28,12 @@ pub struct SourceFrame<'a> {
     entry: Option<UnitOffset>,
 }
 
-type Units<'a> = Vec<(UnitHeader<Reader<'a>>, OnceCell<Option<Unit<Reader<'a>>>>)>;
-type Entry<'u, 'a> = (UnitRef<'u, Reader<'a>>, UnitOffset);
+type Units<'a> = Vec<(UnitHeader<Slice<'a>>, OnceCell<Option<Unit<Slice<'a>>>>)>;
+type Entry<'u, 'a> = (UnitRef<'u, Slice<'a>>, UnitOffset);
 
 pub struct Dwarf<'a> {
-    context: addr2line::Context<Reader<'a>>,
-    sections: Arc<gimli::Dwarf<Reader<'a>>>,
+    context: addr2line::Context<Slice<'a>>,
+    sections: Arc<gimli::Dwarf<Slice<'a>>>,
     /// For links between units: those of the main file, then those of its supplement.
     units: [OnceCell<Units<'a>>; 2],
     damage: Cell<Option<gimli::Error>>,
@@ -54,7 +54,7 @@ impl<'a> Dwarf<'a> {
                 );
                 let data =
                     if is_needed { debug_section(file, id.name(), store) } else { Ok(&[][..]) };
-                data.map(|data| reader(data, file.layout))
+                data.map(|data| slice_of(data, file.layout))
             })
         };
         let mut sections = load(file)?;
@@ -217,7 +217,7 @@ impl<'a> Dwarf<'a> {
 }
 
 /// Spelled as `addr2line` spells the files of lines, so that the two can be compared.
-fn file_path(unit: UnitRef<Reader>, index: u64) -> Option<String> {
+fn file_path(unit: UnitRef<Slice>, index: u64) -> Option<String> {
     let header = unit.line_program.as_ref()?.header();
     let file = header.file(index)?;
     let folder = file.directory(header).filter(|_| file.directory_index() != 0);

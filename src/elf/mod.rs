@@ -1,23 +1,29 @@
 //! What is at this address? ELF files are mapped and read as data; nothing is ever loaded.
 
-mod code;
+mod binary;
+mod code_map;
 mod compression;
+mod debug_data;
 mod debug_files;
 mod dependencies;
 mod dwarf;
 mod dynamic;
 mod file;
+mod instructions;
+mod machine_code;
 pub mod names;
-mod object;
 mod plt;
 mod references;
 mod scan;
 mod symbols;
 mod unwind;
 
-pub use code::{Flow, Instruction, Target};
+pub use binary::Binary;
+pub use code_map::{Code, CodeKind};
 pub use debug_files::{Finder, Store, linked_debug_file, under};
 pub use dependencies::{Dependency, dependencies, is_system_path, library_folders};
 pub use dwarf::{Dwarf, SourceFrame};
 pub use file::{ElfFile, hexadecimal, is_elf};
-pub use object::{Code, CodeKind, Object};
+pub use instructions::{Instruction, Target, Transfer};
+pub use references::References;
+pub use scan::RunningScan;

@@ -6,9 +6,9 @@ use std::ops::Range;
 use goblin::elf::dynamic::DT_PLTGOT;
 use rustc_hash::FxHashMap;
 
-use super::code::{self, Isa};
 use super::dynamic::Relocation;
 use super::file::ElfFile;
+use super::instructions::{self, Isa};
 use super::unwind::offset_from;
 
 const SECTIONS: [&str; 4] = [".plt", ".plt.sec", ".plt.got", ".iplt"];
@@ -37,7 +37,7 @@ pub struct Plt {
     pub stubs: Vec<Stub>,
 }
 
-pub enum Part {
+pub enum PltPart {
     Stub(usize),
     /// The header, or the whole section on a machine whose stubs we cannot read.
     Other(Range<u64>),
@@ -68,7 +68,9 @@ impl Plt {
         while offset < bytes.len() {
             let (start, rest) = (address.wrapping_add(offset as u64), &bytes[offset..]);
             let found = match isa {
-                Isa::Aarch64 => code::aarch64_stub_slot(rest, start).and_then(|s| slots.find(s)),
+                Isa::Aarch64 => {
+                    instructions::aarch64_stub_slot(rest, start).and_then(|s| slots.find(s))
+                }
                 _ => x86_stub(slots, isa, rest, start, is_plt),
             };
             let Some(stub) = found else {
@@ -97,19 +99,19 @@ impl Plt {
         )
     }
 
-    pub fn part_at(&self, address: u64) -> Option<Part> {
+    pub fn part_at(&self, address: u64) -> Option<PltPart> {
         let section = self.sections.iter().find(|section| section.contains(&address));
         if section.is_none() && !self.sections.is_empty() {
             return None;
         }
         let after = self.count_up_to(address);
         if let Some(index) = after.checked_sub(1).filter(|&at| address < self.stubs[at].end()) {
-            return Some(Part::Stub(index));
+            return Some(PltPart::Stub(index));
         }
         let section = section?;
         let start = after.checked_sub(1).map_or(0, |index| self.stubs[index].end());
         let end = self.stubs.get(after).map_or(u64::MAX, |stub| stub.start);
-        Some(Part::Other(start.max(section.start)..end.min(section.end)))
+        Some(PltPart::Other(start.max(section.start)..end.min(section.end)))
     }
 
     /// The stub that callers use, where `index` may be its lazy half.

@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+use super::binary::Binary;
+use super::instructions::Isa;
 use crate::bytes::reserve_large;
 
 const END: u32 = u32::MAX;
@@ -85,29 +87,42 @@ impl Table {
 }
 
 /// What one thread found.
-pub(super) struct Findings {
+pub(super) struct Tables {
     /// Calls and jumps, by where they go or by the slot that they go through.
     pub branches: Table,
     /// Instructions that form a code address, and words that hold one.
     pub pointers: Table,
 }
 
-pub struct References(pub(super) Vec<Findings>);
+pub struct References {
+    pub(super) by_thread: Vec<Tables>,
+    pub(super) isa: Isa,
+}
 
 impl References {
     /// Bytes of what may be branches to `target`.
     pub fn branches_to(&self, target: u64) -> impl Iterator<Item = u64> {
-        self.0.iter().flat_map(move |findings| findings.branches.sites(target))
+        self.by_thread.iter().flat_map(move |tables| tables.branches.sites(target))
     }
 
     /// Bytes of what may be branches in `range`, each with its target or slot.
     pub fn branches_in(&self, range: Range<u64>) -> impl Iterator<Item = (u64, u64)> {
-        self.0.iter().flat_map(move |findings| findings.branches.within(range.clone()))
+        self.by_thread.iter().flat_map(move |tables| tables.branches.within(range.clone()))
     }
 
     /// The instructions and data words that make `target` a value.
     pub fn pointers_to(&self, target: u64) -> impl Iterator<Item = u64> {
-        self.0.iter().flat_map(move |findings| findings.pointers.sites(target))
+        self.by_thread.iter().flat_map(move |tables| tables.pointers.sites(target))
+    }
+
+    /// Whether a pointer to `entry` may exist: code forms its address, or a relocation names it.
+    pub fn is_address_taken(&self, binary: &Binary, entry: u64) -> bool {
+        let completes_address = |site| match (binary.machine_code(), binary.code_map().at(site)) {
+            (Some(machine), Some(code)) => machine.adds_low_bits_of(entry, code.addresses()),
+            _ => true,
+        };
+        self.pointers_to(entry).next().is_some()
+            || self.isa == Isa::Aarch64 && self.pointers_to(page_key(entry)).any(completes_address)
     }
 }
 

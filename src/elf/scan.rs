@@ -1,16 +1,17 @@
 //! The pass that finds [`References`]. Several threads can share it, piece by piece.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread::{self, Scope, ScopedJoinHandle};
 
 use goblin::elf::dynamic::{DT_FINI, DT_INIT};
-
 use wide::u8x16;
 
-use super::code::{self, Addressing, Flow, Isa, Target};
 use super::file::ElfFile;
+use super::instructions::{self, Addressing, Isa, Target, Transfer};
 use super::plt::got_base;
-use super::references::{Findings, Table, page_key};
+use super::references::{References, Table, Tables, page_key};
 use super::unwind::offset_from;
 use crate::bytes::Bytes;
 
@@ -20,8 +21,42 @@ const LANES: usize = 64;
 /// Compiled code has about one call or long jump in this many bytes.
 const BYTES_PER_BRANCH: usize = 24;
 const BYTES_PER_POINTER: usize = 128;
+/// For less code than this, starting a thread costs more than it saves.
+const WORTH_A_THREAD: usize = 128 << 10;
 
-pub struct Scan<'f, 'a> {
+/// A scan that a second thread has begun, if the code is large and a thread was to be had.
+pub struct RunningScan<'scope> {
+    scan: Arc<Scan<'scope, 'scope>>,
+    thread: Option<ScopedJoinHandle<'scope, Option<Tables>>>,
+}
+
+impl<'scope> RunningScan<'scope> {
+    pub(super) fn start(
+        file: &'scope ElfFile,
+        bytes: &'scope Bytes,
+        isa: Isa,
+        scope: &'scope Scope<'scope, '_>,
+    ) -> Self {
+        let scan = Arc::new(Scan::new(file, bytes, isa));
+        let mut thread = None;
+        if scan.code_bytes() >= WORTH_A_THREAD {
+            let shared = scan.clone();
+            thread = thread::Builder::new().spawn_scoped(scope, move || shared.work()).ok();
+        }
+        Self { scan, thread }
+    }
+
+    /// Does the part that is left, side by side with the other thread.
+    pub fn finish(self) -> References {
+        let ours = self.scan.work();
+        let theirs = self.thread.and_then(|thread| {
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        });
+        References { by_thread: ours.into_iter().chain(theirs).collect(), isa: self.scan.isa }
+    }
+}
+
+struct Scan<'f, 'a> {
     file: &'f ElfFile<'a>,
     bytes: &'f Bytes,
     isa: Isa,
@@ -34,7 +69,7 @@ pub struct Scan<'f, 'a> {
 }
 
 impl<'f, 'a> Scan<'f, 'a> {
-    pub fn new(file: &'f ElfFile<'a>, bytes: &'f Bytes, isa: Isa) -> Self {
+    fn new(file: &'f ElfFile<'a>, bytes: &'f Bytes, isa: Isa) -> Self {
         let start = file.loads().map(|load| load.p_vaddr).min().unwrap_or(0);
         let end = file.loads().map(|load| load.p_vaddr.saturating_add(load.p_memsz)).max();
         let mut pieces = Vec::new();
@@ -56,7 +91,7 @@ impl<'f, 'a> Scan<'f, 'a> {
         }
     }
 
-    pub fn code_bytes(&self) -> usize {
+    fn code_bytes(&self) -> usize {
         self.pieces
             .iter()
             .map(|piece| (piece.end - piece.start) as usize)
@@ -65,14 +100,14 @@ impl<'f, 'a> Scan<'f, 'a> {
     }
 
     /// Takes tasks until none is left. `None` if others had taken them all.
-    pub fn work(&self) -> Option<Findings> {
+    fn work(&self) -> Option<Tables> {
         let mut tasks = std::iter::repeat_with(|| self.next.fetch_add(1, Ordering::Relaxed))
             .take_while(|&task| task <= self.pieces.len())
             .peekable();
         tasks.peek()?;
         let table = |bytes_for_each| Table::new(&self.image, self.code_bytes() / bytes_for_each);
         let mut found =
-            Findings { branches: table(BYTES_PER_BRANCH), pointers: table(BYTES_PER_POINTER) };
+            Tables { branches: table(BYTES_PER_BRANCH), pointers: table(BYTES_PER_POINTER) };
         for task in tasks {
             match task.checked_sub(1) {
                 Some(index) => self.scan_code(&self.pieces[index], &mut found),
@@ -84,7 +119,7 @@ impl<'f, 'a> Scan<'f, 'a> {
         Some(found)
     }
 
-    fn scan_code(&self, piece: &Range<u64>, found: &mut Findings) {
+    fn scan_code(&self, piece: &Range<u64>, found: &mut Tables) {
         match self.isa {
             Isa::Aarch64 => self.scan_aarch64(piece, found),
             Isa::X86_64 => self.scan_x86(piece, found),
@@ -104,14 +139,14 @@ impl<'f, 'a> Scan<'f, 'a> {
         }
     }
 
-    fn scan_aarch64(&self, piece: &Range<u64>, found: &mut Findings) {
-        for (address, word) in code::words(self.file.bytes_in(piece.clone()), piece.start) {
-            if let Flow::Call(Target::Direct(target)) | Flow::Jump(Target::Direct(target)) =
-                code::aarch64_flow(word, address)
+    fn scan_aarch64(&self, piece: &Range<u64>, found: &mut Tables) {
+        for (address, word) in instructions::words(self.file.bytes_in(piece.clone()), piece.start) {
+            if let Transfer::Call(Target::Direct(target)) | Transfer::Jump(Target::Direct(target)) =
+                instructions::aarch64_transfer(word, address)
             {
                 found.branches.add(target, address);
             }
-            match code::aarch64_addressing(word, address) {
+            match instructions::aarch64_addressing(word, address) {
                 Some(Addressing::Whole(target)) => {
                     self.add_pointer(&mut found.pointers, target, address)
                 }
@@ -125,7 +160,7 @@ impl<'f, 'a> Scan<'f, 'a> {
 
     /// Finds the opcodes that end in a 32-bit displacement. Short jumps are left to the caller,
     /// who need only look near the target.
-    fn scan_x86(&self, piece: &Range<u64>, found: &mut Findings) {
+    fn scan_x86(&self, piece: &Range<u64>, found: &mut Tables) {
         // An opcode can begin before the piece, and its operand can end after it.
         let before = piece.start.wrapping_sub(1);
         let mut padded = [0; LANES + 5];
@@ -173,11 +208,11 @@ impl<'f, 'a> Scan<'f, 'a> {
 
     fn scan_data(&self, pointers: &mut Table) {
         let file = self.file;
-        file.data_relocations(true).for_each(|relocation| {
-            relocation
-                .target
-                .inspect(|&target| self.add_pointer(pointers, target, relocation.slot));
-        });
+        for relocation in file.data_relocations(true) {
+            if let Some(target) = relocation.target {
+                self.add_pointer(pointers, target, relocation.slot);
+            }
+        }
         let entries =
             [Some(file.header.e_entry), file.dynamic.get(DT_INIT), file.dynamic.get(DT_FINI)];
         entries.into_iter().flatten().for_each(|entry| self.add_pointer(pointers, entry, entry));

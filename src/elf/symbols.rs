@@ -75,16 +75,13 @@ pub struct Symbols<'a> {
 }
 
 impl<'a> Symbols<'a> {
-    /// Reads the tables of `file`, and the `.symtab` of each of its `debug_files`.
-    pub fn new<'f>(
-        file: &'f ElfFile<'a>,
-        debug_files: impl Iterator<Item = &'f ElfFile<'a>>,
-    ) -> Self {
+    /// Reads the tables of `file`, and the `.symtab` of its `debug_file`.
+    pub fn new(file: &ElfFile<'a>, debug_file: Option<&ElfFile<'a>>) -> Self {
         let mut symbols = Self::default();
         let places = Places::new(file);
         let dynamic = &file.dynamic;
         symbols.add(&places, &dynamic.symbols, dynamic.strings, Some(dynamic.versions));
-        for (table, strings) in std::iter::once(file).chain(debug_files).filter_map(symtab) {
+        for (table, strings) in std::iter::once(file).chain(debug_file).filter_map(symtab) {
             symbols.add(&places, &table, strings, None);
         }
         symbols.group();

@@ -11,10 +11,10 @@ use goblin::elf::program_header::PT_GNU_EH_FRAME;
 use super::file::ElfFile;
 use crate::bytes::Layout;
 
-pub type Reader<'a> = EndianSlice<'a, RunTimeEndian>;
+pub type Slice<'a> = EndianSlice<'a, RunTimeEndian>;
 
-pub(super) fn reader(bytes: &[u8], layout: Layout) -> Reader<'_> {
-    Reader::new(bytes, if layout.big_endian { RunTimeEndian::Big } else { RunTimeEndian::Little })
+pub(super) fn slice_of(bytes: &[u8], layout: Layout) -> Slice<'_> {
+    Slice::new(bytes, if layout.big_endian { RunTimeEndian::Big } else { RunTimeEndian::Little })
 }
 
 /// Version 1, then the encodings that every linker uses for the pointer, the count and the table.
@@ -28,7 +28,7 @@ enum Index<'a> {
 }
 
 pub struct UnwindRanges<'a> {
-    pub frames: EhFrame<Reader<'a>>,
+    pub frames: EhFrame<Slice<'a>>,
     pub bases: BaseAddresses,
     index: Index<'a>,
 }
@@ -41,7 +41,7 @@ impl<'a> UnwindRanges<'a> {
             (_, Some(section)) => (section.header.sh_addr, section.data),
             _ => (0, None),
         };
-        let mut frames = EhFrame::from(reader(bytes.unwrap_or_default(), file.layout));
+        let mut frames = EhFrame::from(slice_of(bytes.unwrap_or_default(), file.layout));
         frames.set_address_size(file.layout.word_size as u8);
         if file.header.e_machine == goblin::elf::header::EM_AARCH64 {
             frames.set_vendor(gimli::Vendor::AArch64);
@@ -93,7 +93,7 @@ impl<'a> UnwindRanges<'a> {
         }
     }
 
-    pub fn entry_at(&self, address: u64) -> Option<FrameDescriptionEntry<Reader<'a>>> {
+    pub fn entry_at(&self, address: u64) -> Option<FrameDescriptionEntry<Slice<'a>>> {
         let (_, offset) = self.nth(self.count_up_to(address).checked_sub(1)?)?;
         let entry = self.frames.fde_from_offset(
             &self.bases,
@@ -101,6 +101,11 @@ impl<'a> UnwindRanges<'a> {
             EhFrame::cie_from_offset,
         );
         entry.ok().filter(|entry| entry.contains(address))
+    }
+
+    /// Whether `address` is in the code that a signal handler returns to.
+    pub fn is_signal_return(&self, address: u64) -> bool {
+        self.entry_at(address).is_some_and(|entry| entry.is_signal_trampoline())
     }
 
     pub(super) fn range_at(&self, address: u64) -> Option<Range<u64>> {

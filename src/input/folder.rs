@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::report::parse_versioned;
 use super::{InputError, ld_profile, stacks};
 use crate::bytes::Bytes;
+use crate::english::list;
 use crate::error::{Error, Result};
 use crate::model::{CpuTime, Note, NoteKind, RecordedObject, Recording, Scope, Source};
-use crate::words::list;
 
 pub const MANIFEST: &str = "manifest.json";
 pub const OBJECTS: &str = "objects";

@@ -14,8 +14,8 @@ use rustc_hash::FxHashSet;
 use super::InputError;
 use super::histogram::{self, FOUR_BYTE_BINS, Histogram};
 use crate::bytes::{Bytes, Layout};
+use crate::english::count;
 use crate::model::{Arc, Counting, Note, NoteKind, Recording, Scope, Source};
-use crate::words::count;
 
 const WHAT: &str = "this LD_PROFILE file";
 const VERSION: u32 = 0x1ffff;

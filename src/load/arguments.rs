@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use super::{DEFAULT_RECORDING, Observer, guidance, search};
 use crate::bytes::Bytes;
-use crate::elf::{Finder, Object, is_elf};
+use crate::elf::{Binary, Finder, is_elf};
+use crate::english::count;
 use crate::error::{Error, Result};
 use crate::input::{self, Content, Format, folder};
-use crate::words::count;
 
 /// With more inputs than this, each is closed between looking at it and reading it.
 const MOST_KEPT_OPEN: usize = 4;
@@ -39,7 +39,7 @@ impl DataFile {
 
 #[derive(Default)]
 pub struct Arguments<'a> {
-    pub objects: Vec<Object<'a>>,
+    pub objects: Vec<Binary<'a>>,
     pub data: Vec<DataFile>,
 }
 
@@ -90,7 +90,7 @@ impl Sorter<'_, '_> {
         }
         let bytes = input::open(path, is_elf)?;
         if is_elf(&bytes) {
-            let object = Object::new(path, self.finder.store.hold(bytes), self.finder);
+            let object = Binary::new(path, self.finder.store.hold(bytes), self.finder);
             self.found.objects.push(object.map_err(|error| error.at(path))?);
         } else if let Some(format) = input::recognise(&bytes) {
             self.add_data(path, format, bytes);

@@ -4,10 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::bytes::Bytes;
-use crate::elf::{Object, under};
+use crate::elf::{Binary, under};
+use crate::english::list;
 use crate::error::Error;
+use crate::escape::shell_word;
 use crate::input::gperftools_program;
-use crate::words::{file_name, list, shell_word};
+use crate::paths::file_name;
 
 /// How many files with data are listed beside an empty one.
 const MOST_SIBLINGS: usize = 20;
@@ -19,7 +21,7 @@ pub fn nothing_given(default: &Path) -> Error {
 }
 
 /// Adds where a profile of `object` was looked for, and how to get one.
-pub fn how_to_record(error: Error, object: &Object, places: &[PathBuf]) -> Error {
+pub fn how_to_record(error: Error, object: &Binary, places: &[PathBuf]) -> Error {
     let error =
         error.advise_all(places.iter().map(|place| format!("Looked for {}", place.display())));
     let path = shell_word(&object.path);
@@ -107,7 +109,7 @@ pub fn unknown_file(path: &Path, bytes: &[u8]) -> Error {
 }
 
 /// An empty file has no content to be known by, so its name and its company must tell.
-pub fn empty_file(path: &Path, object: Option<&Object>, has_other_data: bool) -> Error {
+pub fn empty_file(path: &Path, object: Option<&Binary>, has_other_data: bool) -> Error {
     let error = Error::file(path, "the file is empty");
     let name = file_name(path);
     match object {

@@ -9,7 +9,7 @@ mod search;
 use std::path::{Path, PathBuf};
 
 use crate::analysis::{self, Analysis, Detail, Located, Sum};
-use crate::elf::{Finder, Object, Store};
+use crate::elf::{Binary, Finder, Store};
 use crate::error::{Error, Result};
 use crate::input::Content;
 use crate::model::{Profile, Recording};
@@ -91,7 +91,7 @@ pub fn load(request: &Request, observer: &dyn Observer) -> Result<Profile> {
 }
 
 /// A file that names no object must suit the one that was given.
-fn fitted(mut recording: Recording, file: &DataFile, given: Option<&Object>) -> Result<Recording> {
+fn fitted(mut recording: Recording, file: &DataFile, given: Option<&Binary>) -> Result<Recording> {
     if let Some(object) = given.filter(|_| recording.objects.is_empty()) {
         analysis::fit(&mut recording, &file.path, object)?;
     }

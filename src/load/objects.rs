@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::Observer;
 use crate::analysis::{Located, fits_mapping, fits_return_addresses};
-use crate::elf::{Finder, Object, under};
+use crate::elf::{Binary, Finder, under};
 use crate::error::without_number;
 use crate::model::{RecordedObject, Recording};
 
@@ -16,14 +16,14 @@ const ABSENT: &str = "not found";
 pub fn locate<'a>(
     recording: &Recording,
     data: &Path,
-    given: Vec<Object<'a>>,
+    given: Vec<Binary<'a>>,
     finder: &'a Finder<'a>,
     observer: &dyn Observer,
 ) -> Vec<Located<'a>> {
     let mut search = Search { recording, data, given, finder };
     let located = (0..recording.objects.len()).map(|index| search.find(index)).collect::<Vec<_>>();
     for unused in search.given {
-        let is_same = |object: &Object| object.file.bytes == unused.file.bytes;
+        let is_same = |object: &Binary| object.file.bytes == unused.file.bytes;
         if !located.iter().filter_map(Located::get).any(is_same) {
             let path = unused.path.display();
             observer.remark(&format!(
@@ -38,7 +38,7 @@ pub fn locate<'a>(
 struct Search<'s, 'a> {
     recording: &'s Recording,
     data: &'s Path,
-    given: Vec<Object<'a>>,
+    given: Vec<Binary<'a>>,
     finder: &'a Finder<'a>,
 }
 
@@ -67,7 +67,7 @@ impl<'a> Search<'_, 'a> {
     }
 
     /// A file from the command line is known by its build ID, else by its name or as the program.
-    fn stands_for(&self, object: &Object, index: usize) -> bool {
+    fn stands_for(&self, object: &Binary, index: usize) -> bool {
         let objects = &self.recording.objects;
         let real = object.path.canonicalize().unwrap_or_default();
         let has_name_of = |recorded: &RecordedObject| {
@@ -85,13 +85,13 @@ impl<'a> Search<'_, 'a> {
             && self.doubt(object, index).is_none()
     }
 
-    fn open(&self, place: &Path, index: usize) -> Result<Object<'a>, String> {
+    fn open(&self, place: &Path, index: usize) -> Result<Binary<'a>, String> {
         let bytes = self.finder.store.map(place).map_err(|error| match error.kind() {
             ErrorKind::NotFound => ABSENT.to_owned(),
             _ => without_number(&error),
         })?;
         let mut object =
-            Object::new(place, bytes, self.finder).map_err(|error| error.to_string())?;
+            Binary::new(place, bytes, self.finder).map_err(|error| error.to_string())?;
         if let Some(doubt) = self.doubt(&object, index) {
             return Err(doubt.into());
         }
@@ -101,7 +101,7 @@ impl<'a> Search<'_, 'a> {
     }
 
     /// Why `object` is not the recording's object `index`.
-    fn doubt(&self, object: &Object, index: usize) -> Option<&'static str> {
+    fn doubt(&self, object: &Binary, index: usize) -> Option<&'static str> {
         let recorded = &self.recording.objects[index];
         if recorded.build_id.is_some() {
             let has_changed = object.file.build_id() != recorded.build_id;

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use crate::bytes::Bytes;
-use crate::elf::{Finder, Object, is_elf, library_folders, under};
+use crate::elf::{Binary, Finder, is_elf, library_folders, under};
 
 const PROFILE_SUFFIX: &str = ".profile";
 
@@ -55,7 +55,7 @@ fn profile_folders() -> Vec<PathBuf> {
 }
 
 /// Where the profile of `object` may be, if it was not given.
-pub fn profile_places(object: &Object) -> Vec<PathBuf> {
+pub fn profile_places(object: &Binary) -> Vec<PathBuf> {
     if object.file.is_program() {
         return vec!["gmon.out".into()];
     }

@@ -6,7 +6,9 @@ use std::ops::{Index, IndexMut};
 use serde::{Deserialize, Serialize};
 
 use super::{Listing, Note};
-use crate::words::{base_name, percent, printable};
+use crate::english::percent;
+use crate::escape::printable;
+use crate::paths::base_name;
 
 /// The version of the JSON report. Fields may be added without changing it.
 pub const SCHEMA: u32 = 1;

@@ -14,8 +14,9 @@ use super::loader_log::{self, LOG_PREFIX, Loaded};
 use crate::bytes::Bytes;
 use crate::elf::{ElfFile, under};
 use crate::error::{Error, Result};
+use crate::escape::shell_word;
 use crate::input::folder::{Content, Manifest, ObjectEntry};
-use crate::words::{file_name, shell_word};
+use crate::paths::file_name;
 
 const MOST_LISTED: usize = 40;
 

@@ -15,7 +15,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::time::{TimeVal, TimeValLike};
 use nix::unistd::Pid;
 
-use super::witness::Witness;
+use super::signal_probe::SignalProbe;
 use crate::error::{Error, Result};
 use crate::model::CpuTime;
 
@@ -86,7 +86,7 @@ impl<'c> Program<'c> {
             taken.thread_swap_mask(SigmaskHow::SIG_BLOCK).map_err(|e| failure(e.into()))?;
         let signals = SignalFd::with_flags(&taken, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK);
         let signals = signals.map_err(|error| failure(error.into()))?;
-        let witness = Witness::start(&signals).map_err(failure)?;
+        let probe = SignalProbe::start(&signals).map_err(failure)?;
         let mut command = Command::new(&self.path);
         command.arg0(&self.words[0]).args(&self.words[1..]).envs(variables.iter().cloned());
         // SAFETY: between fork and exec the closure makes one system call, and allocates nothing.
@@ -94,7 +94,7 @@ impl<'c> Program<'c> {
         unsafe {
             command.pre_exec(move || Ok(original.thread_set_mask()?));
         }
-        Ok(Child { process: command.spawn().map_err(failure)?, signals, witness })
+        Ok(Child { process: command.spawn().map_err(failure)?, signals, probe })
     }
 }
 
@@ -105,7 +105,7 @@ fn mode(path: &Path) -> u32 {
 pub struct Child {
     process: process::Child,
     signals: SignalFd,
-    witness: Witness,
+    probe: SignalProbe,
 }
 
 pub struct Ended {
@@ -131,7 +131,7 @@ impl Child {
             let signal = Signal::try_from(received.ssi_signo as i32).ok();
             // What went to the whole group, such as Ctrl-C, has reached the command already.
             if let Some(signal) = signal.filter(|signal| RELAYED.contains(signal))
-                && !self.witness.got_it_too()
+                && !self.probe.got_it_too()
                 && received.ssi_pid != self.process.id()
             {
                 let _ = kill(Pid::from_raw(self.process.id() as i32), signal);

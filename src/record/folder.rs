@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::input::folder::{
     Content, MANIFEST, Manifest, OBJECTS, ObjectEntry, RANK_PREFIX, is_recording,
 };
-use crate::words::file_name;
+use crate::paths::file_name;
 
 pub const STACKS: &str = "stacks.gz";
 /// ld.so's working folder. It is gone once the command has ended.

@@ -8,8 +8,9 @@ use std::{env, fs};
 use super::child::Program;
 use crate::bytes::Bytes;
 use crate::elf::{Dependency, ElfFile, dependencies, is_system_path, library_folders};
+use crate::english::list;
 use crate::error::{Error, Result};
-use crate::words::{file_name, is_library_name, list};
+use crate::paths::{file_name, is_library_name};
 
 pub const USE_STACKS: &str =
     "`soprof record --stacks` samples from outside, and does not need ld.so.";

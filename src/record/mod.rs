@@ -6,9 +6,9 @@ mod folder;
 mod job;
 mod library;
 mod loader_log;
+mod signal_probe;
 #[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
 mod stacks;
-mod witness;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};

@@ -6,8 +6,8 @@ use std::io::{self, BufWriter, Write};
 use rustc_hash::FxHashMap;
 
 use super::{how_totals_are_known, omission, title};
+use crate::escape::printable;
 use crate::model::{Call, CallIndex, Function, Profile};
-use crate::words::printable;
 
 const UNKNOWN: &str = "???";
 

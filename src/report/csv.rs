@@ -3,8 +3,8 @@
 use std::io::{self, Write};
 
 use super::Style;
+use crate::escape::printable;
 use crate::model::{Function, Profile};
-use crate::words::printable;
 
 pub fn write(profile: &Profile, style: Style, out: &mut dyn Write) -> io::Result<()> {
     write_rows(profile, style, &mut csv::Writer::from_writer(out)).map_err(|error| {

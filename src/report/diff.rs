@@ -4,16 +4,17 @@ use std::io::{self, Write};
 
 use anstyle::Style;
 
-use super::page::{BOLD, DIM, GREEN, Page, RED};
+use super::columns::{BOLD, Columns, DIM, GREEN, RED};
+use crate::english::count;
+use crate::escape::printable;
 use crate::model::{Change, Diff, Presence};
-use crate::words::{count, printable};
 
 pub fn write(diff: &Diff, colour: bool, out: &mut dyn Write) -> io::Result<()> {
-    let mut page = Page::new(out, colour);
+    let mut out = Columns::new(out, colour);
     let percent =
         diff.change_percent.map(|percent| format!(", {percent:+.1}%")).unwrap_or_default();
     let verdict = if diff.within_noise { "within" } else { "beyond" };
-    page.style(BOLD).heading(&format!(
+    out.style(BOLD).heading(&format!(
         "Total time: {:.3} s -> {:.3} s ({:+.3} s{percent}), {verdict} the sampling noise of \
          ±{:.3} s",
         diff.old_seconds,
@@ -21,41 +22,41 @@ pub fn write(diff: &Diff, colour: bool, out: &mut dyn Write) -> io::Result<()> {
         diff.new_seconds - diff.old_seconds,
         diff.noise_seconds
     ))?;
-    page.line("------- self seconds -------  ------- total seconds ------  ------- calls -------")?;
-    page.line(
+    out.line("------- self seconds -------  ------- total seconds ------  ------- calls -------")?;
+    out.line(
         "     old      new    change        old      new    change          new     change  name",
     )?;
     for change in &diff.functions {
-        page.style(style(change));
+        out.style(style(change));
         let (old, new) = (change.old, change.new);
-        seconds(&mut page, old.self_seconds, new.self_seconds, change.self_within_noise);
-        seconds(&mut page, old.total_seconds, new.total_seconds, change.total_within_noise);
+        seconds(&mut out, old.self_seconds, new.self_seconds, change.self_within_noise);
+        seconds(&mut out, old.total_seconds, new.total_seconds, change.total_within_noise);
         let calls = new.calls.map(|calls| calls.to_string()).unwrap_or_default();
         let calls_change = change
             .calls_change
             .filter(|&by| by != 0)
             .map(|by| format!("{by:+}"))
             .unwrap_or_default();
-        page.text(&format!("{calls:>10} {calls_change:>10}  ")).text(&printable(&change.name));
-        page.line(match change.status {
+        out.text(&format!("{calls:>10} {calls_change:>10}  ")).text(&printable(&change.name));
+        out.line(match change.status {
             Presence::Both => "",
             Presence::New => "  (new)",
             Presence::Vanished => "  (vanished)",
         })?;
     }
     if diff.omitted_functions > 0 {
-        page.line(&format!(
+        out.line(&format!(
             "Left out: {} that changed less.",
             count(diff.omitted_functions as u64, "function")
         ))?;
     }
-    page.end()?;
-    page.line(" ~  within sampling noise: less than three standard deviations")?;
-    page.flush()
+    out.end()?;
+    out.line(" ~  within sampling noise: less than three standard deviations")?;
+    out.flush()
 }
 
-fn seconds(page: &mut Page, old: f64, new: f64, is_noise: bool) {
-    page.text(&format!(
+fn seconds(out: &mut Columns, old: f64, new: f64, is_noise: bool) {
+    out.text(&format!(
         "{old:8.3} {new:8.3} {:+9.3}{}  ",
         new - old,
         if is_noise { "~" } else { " " }

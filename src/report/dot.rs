@@ -4,8 +4,8 @@ use std::io::{self, BufWriter, Write};
 
 use super::hot_graph::{EdgeKind, HotGraph};
 use super::{Style, how_totals_are_known, omission, shorten, title};
+use crate::escape::printable;
 use crate::model::Profile;
-use crate::words::printable;
 
 const MOST_NODES: usize = 80;
 const LONGEST_LABEL: usize = 100;

@@ -4,8 +4,8 @@
 use std::io::{self, BufWriter, Write};
 
 use super::{decimals, flame_tree, how_totals_are_known, markup, omission, shorten, title};
+use crate::english::count;
 use crate::model::{FunctionKind, Profile};
-use crate::words::count;
 
 const WIDTH: f64 = 1200.0;
 const MARGIN: f64 = 12.0;

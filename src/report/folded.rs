@@ -2,19 +2,19 @@
 
 use std::io::{self, Write};
 
-use super::page::Page;
+use super::columns::Columns;
 use super::stacks;
 use crate::model::Profile;
 
 pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
-    let mut page = Page::new(out, false);
+    let mut out = Columns::new(out, false);
     for same in stacks::of(profile).chunk_by(|a, b| a.frames == b.frames) {
         for (depth, frame) in same[0].frames.iter().enumerate() {
             // The format has no escape for its separator.
-            page.text(if depth > 0 { ";" } else { "" })
+            out.text(if depth > 0 { ";" } else { "" })
                 .text(&frame.label(profile).replace(';', ":"));
         }
-        page.text(" ").number(same.iter().map(|stack| stack.samples).sum(), 0).end()?;
+        out.text(" ").number(same.iter().map(|stack| stack.samples).sum(), 0).end()?;
     }
-    page.flush()
+    out.flush()
 }

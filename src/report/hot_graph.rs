@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use crate::english::count;
 use crate::model::{Function, FunctionId, Origin, Profile};
-use crate::words::count;
 
 /// In a trimmed graph, a call with less than this percentage is drawn only if it is its callee's
 /// heaviest.

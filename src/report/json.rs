@@ -5,11 +5,11 @@ use std::io::{self, Write};
 use serde::Serialize;
 use serde_json::ser::{Formatter, Serializer};
 
-use crate::words::steers_terminal;
+use crate::escape::steers_terminal;
 
 pub fn write(value: &impl Serialize, out: &mut dyn Write) -> io::Result<()> {
     let mut out = io::BufWriter::new(out);
-    value.serialize(&mut Serializer::with_formatter(&mut out, Rows::default()))?;
+    value.serialize(&mut Serializer::with_formatter(&mut out, LinePerItem::default()))?;
     writeln!(out)?;
     out.flush()
 }
@@ -17,7 +17,7 @@ pub fn write(value: &impl Serialize, out: &mut dyn Write) -> io::Result<()> {
 /// Breaks lines in the top object and in its arrays. The text is also safe in a terminal and
 /// inside an HTML `<script>`, where `for_script` is set.
 #[derive(Default)]
-struct Rows {
+struct LinePerItem {
     depth: usize,
     has_items: bool,
     for_script: bool,
@@ -25,14 +25,15 @@ struct Rows {
 
 pub fn for_script(value: &impl Serialize) -> io::Result<Vec<u8>> {
     let mut text = Vec::new();
-    let formatter = Rows { for_script: true, ..Rows::default() };
+    let formatter = LinePerItem { for_script: true, ..LinePerItem::default() };
     value.serialize(&mut Serializer::with_formatter(&mut text, formatter))?;
     Ok(text)
 }
 
-impl Rows {
+impl LinePerItem {
     fn open<W: ?Sized + Write>(&mut self, out: &mut W, bracket: &[u8]) -> io::Result<()> {
-        (self.depth, self.has_items) = (self.depth + 1, false);
+        self.depth += 1;
+        self.has_items = false;
         out.write_all(bracket)
     }
 
@@ -52,12 +53,13 @@ impl Rows {
         if self.has_items && self.depth <= 2 && !self.for_script {
             out.write_all(if self.depth == 1 { b"\n" } else { b"\n  " })?;
         }
-        (self.depth, self.has_items) = (self.depth - 1, true);
+        self.depth -= 1;
+        self.has_items = true;
         out.write_all(bracket)
     }
 }
 
-impl Formatter for Rows {
+impl Formatter for LinePerItem {
     fn begin_array<W: ?Sized + Write>(&mut self, out: &mut W) -> io::Result<()> {
         self.open(out, b"[")
     }

@@ -4,6 +4,7 @@
 
 mod annotate;
 mod callgrind;
+mod columns;
 mod csv;
 mod diff;
 mod dot;
@@ -13,7 +14,6 @@ mod folded;
 mod hot_graph;
 mod html;
 mod json;
-mod page;
 mod pprof;
 mod sprof;
 mod stacks;
@@ -27,8 +27,10 @@ pub use diff::write as write_diff;
 pub use json::write as write_json;
 pub use text::write_top_rows;
 
+use crate::english::count;
+use crate::escape::{printable, shell_word};
 use crate::model::{Inclusive, Profile};
-use crate::words::{base_name, count, printable, shell_word};
+use crate::paths::base_name;
 
 /// A kind of report.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]

@@ -9,8 +9,8 @@ use rustc_hash::FxHashMap;
 
 use super::stacks::{self, Frame};
 use super::{how_totals_are_known, omission};
+use crate::escape::printable;
 use crate::model;
-use crate::words::printable;
 
 #[derive(Message)]
 struct Profile {

@@ -6,8 +6,8 @@ use std::cmp::Reverse;
 use std::io::{self, BufWriter, Write};
 
 use super::Style;
+use crate::escape::printable;
 use crate::model::{Call, CallIndex, Function, FunctionId, Profile};
-use crate::words::printable;
 
 const OUTSIDE: &str = "<UNKNOWN>";
 

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::events::MappedFile;
 use crate::bytes::Bytes;
-use crate::elf::{Finder, Object};
+use crate::elf::{Binary, Finder};
 use crate::error::Result;
 use crate::input::folder::ObjectEntry;
 use crate::model::RecordedObject;
@@ -26,7 +26,7 @@ pub struct Files<'f, 'a> {
 
 struct KnownFile<'a> {
     mapped: MappedFile,
-    object: Option<Object<'a>>,
+    object: Option<Binary<'a>>,
     entry: Option<u32>,
 }
 
@@ -35,7 +35,7 @@ impl<'f, 'a> Files<'f, 'a> {
         Self { finder, folder, indices: FxHashMap::default(), all: Vec::new(), entries: Vec::new() }
     }
 
-    pub fn object(&self, file: usize) -> Option<&Object<'a>> {
+    pub fn object(&self, file: usize) -> Option<&Binary<'a>> {
         self.all[file].object.as_ref()
     }
 
@@ -61,7 +61,7 @@ impl<'f, 'a> Files<'f, 'a> {
                 false => (mapped.path == Path::new(VDSO)).then(own_vdso).flatten(),
             };
             let object = bytes.and_then(|bytes| {
-                Object::new(&mapped.path, self.finder.store.hold(bytes), self.finder).ok()
+                Binary::new(&mapped.path, self.finder.store.hold(bytes), self.finder).ok()
             });
             let object = object.filter(|object| {
                 mapped.build_id.is_none() || object.file.build_id() == mapped.build_id

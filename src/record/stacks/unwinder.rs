@@ -11,7 +11,7 @@ use gimli::{
 use rustc_hash::FxHashMap;
 
 use super::events::Sample;
-use crate::elf::Object;
+use crate::elf::Binary;
 
 #[cfg(target_arch = "x86_64")]
 mod machine {
@@ -100,7 +100,7 @@ pub struct Unwinder {
 
 impl Unwinder {
     /// Moves `cursor`, which is at `address` in `object`, to its caller. `key` names the object.
-    pub fn step(&mut self, cursor: &mut Cursor, key: usize, object: &Object, address: u64) -> Step {
+    pub fn step(&mut self, cursor: &mut Cursor, key: usize, object: &Binary, address: u64) -> Step {
         let rules = self
             .known
             .entry((key, address))
@@ -123,12 +123,12 @@ impl Unwinder {
     }
 }
 
-fn rules_at(context: &mut UnwindContext<usize>, object: &Object, address: u64) -> Option<Rules> {
+fn rules_at(context: &mut UnwindContext<usize>, object: &Binary, address: u64) -> Option<Rules> {
     let unwind = object.unwind();
     let Some(entry) = unwind.entry_at(address) else {
         // lld and mold give their stubs no unwind data, but a stub has done nothing to the stack.
         let pushed = (Register(RETURN_ADDRESS), RegisterRule::Offset(-PUSHED_BY_CALL));
-        return object.is_in_stub(address).then(|| Rules {
+        return object.code_map().is_in_stub(address).then(|| Rules {
             cfa: CfaRule::RegisterAndOffset { register: Register(SP), offset: PUSHED_BY_CALL },
             registers: Vec::from_iter((PUSHED_BY_CALL > 0).then_some(pushed)),
             is_signal_frame: false,
@@ -140,7 +140,7 @@ fn rules_at(context: &mut UnwindContext<usize>, object: &Object, address: u64) -
     Some(Rules { cfa: row.cfa().clone(), registers, is_signal_frame: entry.is_signal_trampoline() })
 }
 
-fn caller<'s>(callee: &Cursor<'s>, rules: &Rules, object: &Object) -> Option<Cursor<'s>> {
+fn caller<'s>(callee: &Cursor<'s>, rules: &Rules, object: &Binary) -> Option<Cursor<'s>> {
     let cfa = match rules.cfa {
         CfaRule::RegisterAndOffset { register, offset } => {
             callee.register(register)?.wrapping_add_signed(offset)
@@ -181,7 +181,7 @@ fn caller<'s>(callee: &Cursor<'s>, rules: &Rules, object: &Object) -> Option<Cur
 
 fn evaluate(
     cursor: &Cursor,
-    object: &Object,
+    object: &Binary,
     expression: UnwindExpression<usize>,
     cfa: Option<u64>,
 ) -> Option<u64> {

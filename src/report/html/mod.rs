@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use super::hot_graph::HotGraph;
 use super::stacks::Frame;
 use super::{Style, decimals, flame_tree, how_totals_are_known, json, markup, omission, title};
+use crate::escape::printable;
 use crate::model::{Function, Profile};
-use crate::words::printable;
 
 const PAGE: &str = include_str!("page.html");
 const STYLE: &str = include_str!("style.css");

@@ -4,14 +4,14 @@ use std::io::{self, Write};
 
 use super::{mark, name_with_object};
 use crate::model::{Doubt, Function, Profile};
+use crate::report::columns::{Columns, heat};
 use crate::report::decimals;
-use crate::report::page::{Page, heat};
 
-pub fn write(profile: &Profile, page: &mut Page) -> io::Result<()> {
-    page.heading("Flat profile:")?;
+pub fn write(profile: &Profile, out: &mut Columns) -> io::Result<()> {
+    out.heading("Flat profile:")?;
     // Through f32, so that 1/300 is not given to 19 places.
-    page.line(&format!("Each sample counts as {} seconds.", profile.seconds_per_sample as f32))?;
-    table(profile, page, usize::MAX)?;
+    out.line(&format!("Each sample counts as {} seconds.", profile.seconds_per_sample as f32))?;
+    table(profile, out, usize::MAX)?;
     let legend = [
         (
             Doubt::SharedCounter,
@@ -24,7 +24,7 @@ pub fn write(profile: &Profile, page: &mut Page) -> io::Result<()> {
     ];
     for (doubt, meaning) in legend {
         if profile.functions.iter().any(|function| function.doubt == Some(doubt)) {
-            page.line(meaning)?;
+            out.line(meaning)?;
         }
     }
     Ok(())
@@ -37,56 +37,53 @@ pub fn write_top_rows(
     colour: bool,
     out: &mut dyn Write,
 ) -> io::Result<()> {
-    let mut page = Page::new(out, colour);
-    table(profile, &mut page, rows)?;
-    page.flush()
+    let mut out = Columns::new(out, colour);
+    table(profile, &mut out, rows)?;
+    out.flush()
 }
 
-fn table(profile: &Profile, page: &mut Page, most_rows: usize) -> io::Result<()> {
-    let mut cumulative = 0;
-    let listed = profile
-        .functions
-        .iter()
-        .filter(|function| function.self_samples > 0 || function.calls.is_some());
-    let listed = listed.take(most_rows).map(|function| {
-        cumulative += function.self_samples;
-        (function, cumulative as f64)
-    });
-    let listed: Vec<_> = listed.collect();
-    let rows = || listed.iter().map(|&(function, _)| function);
+fn table(profile: &Profile, out: &mut Columns, most_rows: usize) -> io::Result<()> {
+    let rows = || {
+        let is_listed =
+            |function: &&Function| function.self_samples > 0 || function.calls.is_some();
+        profile.functions.iter().filter(is_listed).take(most_rows)
+    };
     let (unit, per_second) = per_call_unit(profile, rows());
     let calls_width = rows()
         .filter_map(|f| f.calls?.checked_ilog10())
         .max()
         .map_or(0, |log| log as usize + 1)
         .max(8);
-    page.text("  %   cumulative   self     ")
+    out.text("  %   cumulative   self     ")
         .spaces(calls_width - 8)
         .line("         self     total")?;
-    page.text(" time   seconds   seconds ").spaces(calls_width - 8);
-    page.line(&format!("   calls  {unit}/call  {unit}/call  name"))?;
+    out.text(" time   seconds   seconds ").spaces(calls_width - 8);
+    out.line(&format!("   calls  {unit}/call  {unit}/call  name"))?;
 
     let decimals = decimals(profile);
-    page.in_parallel(&listed, |page, _, &(function, cumulative)| {
+    let mut cumulative = 0.0;
+    for function in rows() {
         let own = function.self_samples as f64;
-        page.style(heat(profile.percent(own))).fixed(profile.percent(own), 6, 2).text(" ");
-        page.fixed(profile.seconds(cumulative), 9, decimals).text(" ");
-        page.fixed(profile.seconds(own), 8, decimals).text(" ");
+        cumulative += own;
+        out.style(heat(profile.percent(own))).fixed(profile.percent(own), 6, 2).text(" ");
+        out.fixed(profile.seconds(cumulative), 9, decimals).text(" ");
+        out.fixed(profile.seconds(own), 8, decimals).text(" ");
         match function.calls {
-            Some(calls) => page.number(calls, calls_width),
-            None => page.spaces(calls_width),
+            Some(calls) => out.number(calls, calls_width),
+            None => out.spaces(calls_width),
         };
-        page.text(mark(function));
+        out.text(mark(function));
         match divisor(function) {
             Some(calls) => {
                 let each = |samples: f64| profile.seconds(samples) * per_second / calls as f64;
-                page.fixed(each(own), 8, 2).text(" ").fixed(each(function.total_samples), 8, 2)
+                out.fixed(each(own), 8, 2).text(" ").fixed(each(function.total_samples), 8, 2)
             }
-            None => page.spaces(17),
+            None => out.spaces(17),
         };
-        name_with_object(page.text("  "), profile, function);
-        page.end()
-    })
+        name_with_object(out.text("  "), profile, function);
+        out.end()?;
+    }
+    Ok(())
 }
 
 /// Dividing by a count that is known to be too low would give a wrong time.

@@ -10,8 +10,8 @@ use std::io;
 
 use super::{OUTSIDE, tag};
 use crate::model::{Call, CallIndex, Function, FunctionId, Inclusive, Origin, Profile};
+use crate::report::columns::{BOLD, Columns};
 use crate::report::decimals;
-use crate::report::page::{BOLD, Page};
 
 const RULE: &str = "-----------------------------------------------";
 const SHARE_PARTS: u64 = 1000;
@@ -45,33 +45,33 @@ struct Graph<'p> {
     outgoing: CallIndex,
 }
 
-pub fn write(profile: &Profile, page: &mut Page) -> io::Result<()> {
+pub fn write(profile: &Profile, out: &mut Columns) -> io::Result<()> {
     let mut graph = Graph::new(profile);
     let entries = graph.number_entries();
     let total = profile.total_samples as f64;
-    page.text("\t\t\t").heading("Call graph")?;
+    out.text("\t\t\t").heading("Call graph")?;
     if total > 0.0 {
-        page.text("granularity: each sample is ").fixed(100.0 / total, 0, 2).text("% of ");
-        page.fixed(profile.seconds(total), 0, graph.decimals).line(match profile.inclusive {
+        out.text("granularity: each sample is ").fixed(100.0 / total, 0, 2).text("% of ");
+        out.fixed(profile.seconds(total), 0, graph.decimals).line(match profile.inclusive {
             Inclusive::Estimated => " seconds; children's time is estimated from call counts",
             Inclusive::Measured => " seconds; children's time is measured from stacks",
         })?;
-        page.end()?;
+        out.end()?;
     }
-    page.line("index % time    self  children    called     name")?;
-    page.in_parallel(&entries, |page, position, &entry| {
-        graph.entry(page, position as u32 + 1, entry)
-    })?;
+    out.line("index % time    self  children    called     name")?;
+    for (index, entry) in (1..).zip(entries) {
+        graph.entry(out, index, entry)?;
+    }
     // A form feed ends the graph for gprof2dot.
-    page.line("\x0c")?;
-    legend(profile, page)
+    out.line("\x0c")?;
+    legend(profile, out)
 }
 
 fn counts(function: &Function) -> (Option<u64>, Option<u64>) {
     (function.calls, Some(function.recursive_calls).filter(|&calls| calls > 0))
 }
 
-fn legend(profile: &Profile, page: &mut Page) -> io::Result<()> {
+fn legend(profile: &Profile, out: &mut Columns) -> io::Result<()> {
     let meanings = [
         (
             " <inferred>",
@@ -89,7 +89,7 @@ fn legend(profile: &Profile, page: &mut Page) -> io::Result<()> {
     ];
     for (used, meaning) in meanings {
         if profile.calls.iter().any(|call| tag(call) == used) {
-            page.text(used).line(meaning)?;
+            out.text(used).line(meaning)?;
         }
     }
     Ok(())
@@ -169,35 +169,35 @@ impl<'p> Graph<'p> {
         entries.into_iter().map(|(.., entry)| entry).collect()
     }
 
-    fn entry(&self, page: &mut Page, index: u32, entry: Entry) -> io::Result<()> {
+    fn entry(&self, out: &mut Columns, index: u32, entry: Entry) -> io::Result<()> {
         let all = &self.profile.calls;
         let mut calls = Vec::new();
         match entry {
-            Entry::Cycle(cycle) => self.cycle_entry(page, index, cycle)?,
+            Entry::Cycle(cycle) => self.cycle_entry(out, index, cycle)?,
             Entry::Outside => {
-                self.callers(page, &mut calls)?;
+                self.callers(out, &mut calls)?;
                 calls.extend(all.iter().filter(|call| call.caller.is_none()));
                 self.primary(
-                    page,
+                    out,
                     index,
                     0.0,
                     calls.iter().map(|call| call.samples).sum(),
                     (None, None),
                 );
-                self.name(page, None, "")?;
+                self.name(out, None, "")?;
             }
             Entry::Function(id) => {
                 let function = &self.profile.functions[id];
                 calls.extend(self.incoming.of(id).map(|call| &all[call]));
-                self.callers(page, &mut calls)?;
+                self.callers(out, &mut calls)?;
                 self.primary(
-                    page,
+                    out,
                     index,
                     function.self_samples as f64,
                     function.children_samples(),
                     counts(function),
                 );
-                self.name(page, Some(id), "")?;
+                self.name(out, Some(id), "")?;
                 calls.extend(
                     self.outgoing
                         .of(id)
@@ -206,8 +206,8 @@ impl<'p> Graph<'p> {
                 );
             }
         }
-        self.callees(page, &mut calls)?;
-        page.line(RULE)
+        self.callees(out, &mut calls)?;
+        out.line(RULE)
     }
 
     fn stays_within(&self, call: &Call) -> bool {
@@ -227,20 +227,25 @@ impl<'p> Graph<'p> {
         });
     }
 
-    fn callers(&self, page: &mut Page, calls: &mut Vec<&Call>) -> io::Result<()> {
+    fn callers(&self, out: &mut Columns, calls: &mut Vec<&Call>) -> io::Result<()> {
         if calls.iter().all(|call| call.is_recursive()) {
-            page.spaces(49).line("<spontaneous>")?;
+            out.spaces(49).line("<spontaneous>")?;
         }
         self.sort(calls);
-        calls.drain(..).rev().try_for_each(|call| self.call_line(page, call, call.caller))
+        calls.drain(..).rev().try_for_each(|call| self.call_line(out, call, call.caller))
     }
 
-    fn callees(&self, page: &mut Page, calls: &mut Vec<&Call>) -> io::Result<()> {
+    fn callees(&self, out: &mut Columns, calls: &mut Vec<&Call>) -> io::Result<()> {
         self.sort(calls);
-        calls.drain(..).try_for_each(|call| self.call_line(page, call, Some(call.callee)))
+        calls.drain(..).try_for_each(|call| self.call_line(out, call, Some(call.callee)))
     }
 
-    fn call_line(&self, page: &mut Page, call: &Call, other: Option<FunctionId>) -> io::Result<()> {
+    fn call_line(
+        &self,
+        out: &mut Columns,
+        call: &Call,
+        other: Option<FunctionId>,
+    ) -> io::Result<()> {
         let callee = &self.profile.functions[call.callee];
         let is_within = self.stays_within(call);
         let (own, total, calls, weight) = match callee.cycle.filter(|_| !is_within) {
@@ -253,15 +258,15 @@ impl<'p> Graph<'p> {
                 (callee.self_samples as f64, callee.total_samples, callee.calls, weight)
             }
         };
-        page.spaces(12);
+        out.spaces(12);
         if call.is_only_possible()
             || call.is_recursive()
             || is_within && call.origin != Origin::Sampled
         {
-            page.spaces(16);
+            out.spaces(16);
         } else {
             let own = if total > 0.0 { call.samples * (own / total).min(1.0) } else { 0.0 };
-            self.times(page, own, call.samples - own);
+            self.times(out, own, call.samples - own);
         }
         let (count, out_of) = match (call.count, calls) {
             (Some(count), _) => (count, calls.filter(|_| !is_within)),
@@ -276,71 +281,71 @@ impl<'p> Graph<'p> {
             ),
             _ => (1, Some(1)),
         };
-        count_columns(page, Some(count), "/", out_of);
-        self.name(page.spaces(4), other, tag(call))
+        count_columns(out, Some(count), "/", out_of);
+        self.name(out.spaces(4), other, tag(call))
     }
 
-    fn times(&self, page: &mut Page, own: f64, children: f64) {
+    fn times(&self, out: &mut Columns, own: f64, children: f64) {
         for samples in [own, children] {
-            page.text(" ").fixed(self.profile.seconds(samples), 7, self.decimals);
+            out.text(" ").fixed(self.profile.seconds(samples), 7, self.decimals);
         }
     }
 
     fn primary(
         &self,
-        page: &mut Page,
+        out: &mut Columns,
         index: u32,
         own: f64,
         children: f64,
         (calls, inner): (Option<u64>, Option<u64>),
     ) {
-        page.style(BOLD).text("[").number(index.into(), 0).text("]");
-        page.spaces(4usize.saturating_sub(index.ilog10() as usize).max(1));
-        page.fixed(self.profile.percent(own + children), 5, 1);
-        self.times(page, own, children);
-        count_columns(page, calls, "+", inner);
+        out.style(BOLD).text("[").number(index.into(), 0).text("]");
+        out.spaces(4usize.saturating_sub(index.ilog10() as usize).max(1));
+        out.fixed(self.profile.percent(own + children), 5, 1);
+        self.times(out, own, children);
+        count_columns(out, calls, "+", inner);
     }
 
-    fn cycle_entry(&self, page: &mut Page, index: u32, cycle: usize) -> io::Result<()> {
+    fn cycle_entry(&self, out: &mut Columns, index: u32, cycle: usize) -> io::Result<()> {
         let whole = &self.cycles[cycle];
         self.primary(
-            page,
+            out,
             index,
             whole.own,
             whole.children,
             (whole.entering_calls, whole.inner_calls),
         );
-        page.line(&format!("<cycle {} as a whole> [{index}]", cycle + 1))?;
+        out.line(&format!("<cycle {} as a whole> [{index}]", cycle + 1))?;
         let mut members: Vec<_> =
             whole.members.iter().map(|&id| &self.profile.functions[id]).collect();
         members.sort_by_key(|member| self.indices[member.id]);
         for member in members.into_iter().filter(|member| member.calls.is_some()) {
-            self.times(page.spaces(12), member.self_samples as f64, member.children_samples());
+            self.times(out.spaces(12), member.self_samples as f64, member.children_samples());
             let (calls, recursive) = counts(member);
-            count_columns(page, calls, "+", recursive);
-            self.name(page.spaces(4), Some(member.id), "")?;
+            count_columns(out, calls, "+", recursive);
+            self.name(out.spaces(4), Some(member.id), "")?;
         }
         Ok(())
     }
 
-    fn name(&self, page: &mut Page, id: Option<FunctionId>, tag: &str) -> io::Result<()> {
-        page.text(id.map_or(OUTSIDE, |id| &self.names[id])).text(tag);
+    fn name(&self, out: &mut Columns, id: Option<FunctionId>, tag: &str) -> io::Result<()> {
+        out.text(id.map_or(OUTSIDE, |id| &self.names[id])).text(tag);
         if let Some(cycle) = id.and_then(|id| self.profile.functions[id].cycle) {
-            page.text(" <cycle ").number(cycle.into(), 0).text(">");
+            out.text(" <cycle ").number(cycle.into(), 0).text(">");
         }
-        page.text(" [")
+        out.text(" [")
             .number(id.map_or(self.outside_index, |id| self.indices[id]).into(), 0)
             .line("]")
     }
 }
 
 /// `12/34` or `12+34`, centred on the sign. A space on either side keeps large counts apart.
-fn count_columns(page: &mut Page, count: Option<u64>, sign: &str, second: Option<u64>) {
-    page.text(" ");
+fn count_columns(out: &mut Columns, count: Option<u64>, sign: &str, second: Option<u64>) {
+    out.text(" ");
     match (count, second) {
-        (Some(count), Some(second)) => page.number(count, 7).text(sign).number_left(second, 7),
-        (Some(count), None) => page.number(count, 7).spaces(8),
-        (None, _) => page.spaces(15),
+        (Some(count), Some(second)) => out.number(count, 7).text(sign).number_left(second, 7),
+        (Some(count), None) => out.number(count, 7).spaces(8),
+        (None, _) => out.spaces(15),
     };
-    page.text(" ");
+    out.text(" ");
 }

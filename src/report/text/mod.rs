@@ -8,15 +8,15 @@ use std::io::{self, Write};
 
 pub use flat::write_top_rows;
 
-use super::page::{DIM, Page};
+use super::columns::{Columns, DIM};
 use super::{Style, omission};
+use crate::escape::printable;
 use crate::model::{Call, Doubt, Function, Origin, Profile};
-use crate::words::printable;
 
 const OUTSIDE: &str = "<outside>";
 
 pub fn write(profile: &Profile, style: Style, out: &mut dyn Write) -> io::Result<()> {
-    type Section = fn(&Profile, &mut Page) -> io::Result<()>;
+    type Section = fn(&Profile, &mut Columns) -> io::Result<()>;
     let sections: [(bool, Section); 7] = [
         (style.flat && profile.objects.len() > 1, tables::objects),
         (style.flat && tables::has_entry_points(profile), tables::entry_points),
@@ -26,19 +26,19 @@ pub fn write(profile: &Profile, style: Style, out: &mut dyn Write) -> io::Result
         (style.graph, graph::write),
         (style.pairs, tables::pairs),
     ];
-    let mut page = Page::new(out, style.colour);
+    let mut out = Columns::new(out, style.colour);
     let mut is_first = true;
     if let Some(sentence) = omission(profile) {
-        page.line(&sentence)?;
+        out.line(&sentence)?;
         is_first = false;
     }
     for (_, section) in sections.into_iter().filter(|&(is_wanted, _)| is_wanted) {
         if !std::mem::take(&mut is_first) {
-            page.end()?;
+            out.end()?;
         }
-        section(profile, &mut page)?;
+        section(profile, &mut out)?;
     }
-    page.flush()
+    out.flush()
 }
 
 /// What follows the name in a call that was not simply counted.
@@ -62,11 +62,11 @@ fn mark(function: &Function) -> &'static str {
 }
 
 /// A row's name, with its object if there are several.
-fn name_with_object(page: &mut Page, profile: &Profile, function: &Function) {
-    page.text(&function.label());
+fn name_with_object(out: &mut Columns, profile: &Profile, function: &Function) {
+    out.text(&function.label());
     if profile.objects.len() > 1 {
         let object = printable(profile.object_name(function));
         let object = object.trim_start_matches('[').trim_end_matches(']');
-        page.style(DIM).text("  [").text(object).text("]");
+        out.style(DIM).text("  [").text(object).text("]");
     }
 }

@@ -4,19 +4,20 @@ use std::cmp::Reverse;
 use std::io;
 
 use super::{OUTSIDE, name_with_object, tag};
+use crate::english::count;
+use crate::escape::printable;
 use crate::model::{Inclusive, Profile};
+use crate::report::columns::{Columns, heat};
 use crate::report::decimals;
-use crate::report::page::{Page, heat};
-use crate::words::{count, printable};
 
 /// Starts a row with a percentage and the seconds.
-fn time_columns(page: &mut Page, profile: &Profile, samples: f64) {
+fn time_columns(out: &mut Columns, profile: &Profile, samples: f64) {
     let percent = profile.percent(samples);
-    page.style(heat(percent)).fixed(percent, 6, 2).text("% ");
-    page.fixed(profile.seconds(samples), 9, decimals(profile)).text("  ");
+    out.style(heat(percent)).fixed(percent, 6, 2).text("% ");
+    out.fixed(profile.seconds(samples), 9, decimals(profile)).text("  ");
 }
 
-pub fn objects(profile: &Profile, page: &mut Page) -> io::Result<()> {
+pub fn objects(profile: &Profile, out: &mut Columns) -> io::Result<()> {
     let mut samples = vec![None; profile.objects.len()];
     for function in &profile.functions {
         function
@@ -26,11 +27,11 @@ pub fn objects(profile: &Profile, page: &mut Page) -> io::Result<()> {
     let mut rows: Vec<_> =
         samples.into_iter().zip(&profile.objects).filter_map(|(n, o)| Some((n?, o))).collect();
     rows.sort_by_key(|&(samples, object)| (Reverse(samples), &object.path));
-    page.heading("Time by object:")?;
-    page.line("   time   seconds  object")?;
+    out.heading("Time by object:")?;
+    out.line("   time   seconds  object")?;
     rows.into_iter().try_for_each(|(samples, object)| {
-        time_columns(page, profile, samples as f64);
-        page.line(&printable(&object.path))
+        time_columns(out, profile, samples as f64);
+        out.line(&printable(&object.path))
     })
 }
 
@@ -40,78 +41,78 @@ pub fn has_entry_points(profile: &Profile) -> bool {
         && profile.calls.iter().any(|call| call.caller.is_none())
 }
 
-pub fn entry_points(profile: &Profile, page: &mut Page) -> io::Result<()> {
+pub fn entry_points(profile: &Profile, out: &mut Columns) -> io::Result<()> {
     let mut entries: Vec<_> = profile.calls.iter().filter(|call| call.caller.is_none()).collect();
     entries.sort_by(|a, b| b.samples.total_cmp(&a.samples));
-    page.heading("Entry points, each with everything that it calls:")?;
-    page.line("   time   seconds  name")?;
+    out.heading("Entry points, each with everything that it calls:")?;
+    out.line("   time   seconds  name")?;
     entries.into_iter().try_for_each(|call| {
-        time_columns(page, profile, call.samples);
-        page.line(&profile.functions[call.callee].label())
+        time_columns(out, profile, call.samples);
+        out.line(&profile.functions[call.callee].label())
     })
 }
 
-pub fn lines(profile: &Profile, page: &mut Page) -> io::Result<()> {
+pub fn lines(profile: &Profile, out: &mut Columns) -> io::Result<()> {
     let functions = profile.functions.iter();
     let mut rows: Vec<_> =
         functions.flat_map(|f| f.lines.iter().flatten().map(move |line| (f, line))).collect();
     rows.sort_by_key(|(_, line)| Reverse(line.samples));
-    page.heading("Time by source line:")?;
-    page.line("   time   seconds  name and line")?;
+    out.heading("Time by source line:")?;
+    out.line("   time   seconds  name and line")?;
     rows.into_iter().try_for_each(|(function, line)| {
-        time_columns(page, profile, line.samples as f64);
-        page.text(&function.label());
+        time_columns(out, profile, line.samples as f64);
+        out.text(&function.label());
         match (&line.file, line.line) {
-            (Some(file), Some(line)) => page.line(&format!(" ({}:{line})", printable(file))),
-            _ => page.line(" (no line)"),
+            (Some(file), Some(line)) => out.line(&format!(" ({}:{line})", printable(file))),
+            _ => out.line(" (no line)"),
         }
     })
 }
 
-pub fn spread(profile: &Profile, page: &mut Page) -> io::Result<()> {
-    let seconds = |page: &mut Page, figures: [f64; 3]| {
+pub fn spread(profile: &Profile, out: &mut Columns) -> io::Result<()> {
+    let seconds = |out: &mut Columns, figures: [f64; 3]| {
         for samples in figures {
-            page.fixed(profile.seconds(samples), 9, decimals(profile)).text(" ");
+            out.fixed(profile.seconds(samples), 9, decimals(profile)).text(" ");
         }
-        page.fixed(if figures[1] > 0.0 { figures[2] / figures[1] } else { 1.0 }, 9, 2).text("  ");
+        out.fixed(if figures[1] > 0.0 { figures[2] / figures[1] } else { 1.0 }, 9, 2).text("  ");
     };
     let inputs = &profile.inputs;
     let width =
         inputs.iter().map(|input| input.name.chars().count()).max().unwrap_or(0).clamp(5, 60);
-    page.heading(&format!(
+    out.heading(&format!(
         "Self seconds per process, over {}:",
         count(inputs.len() as u64, "input")
     ))?;
-    page.text("      min      mean       max  max/mean  ").left("worst", width).line("  name")?;
+    out.text("      min      mean       max  max/mean  ").left("worst", width).line("  name")?;
     let totals = || inputs.iter().map(|input| input.samples as f64);
     if let Some(worst) = inputs.iter().rev().max_by_key(|input| input.samples) {
         let mean = totals().sum::<f64>() / inputs.len() as f64;
-        seconds(page, [totals().fold(f64::MAX, f64::min), mean, worst.samples as f64]);
-        page.left(&printable(&worst.name), width).line("  <all functions>")?;
+        seconds(out, [totals().fold(f64::MAX, f64::min), mean, worst.samples as f64]);
+        out.left(&printable(&worst.name), width).line("  <all functions>")?;
     }
     for function in &profile.functions {
         let Some(spread) = &function.per_process else { continue };
-        seconds(page, [spread.min as f64, spread.mean.max(0.0), spread.max as f64]);
-        name_with_object(page.left(&printable(&spread.worst), width).text("  "), profile, function);
-        page.end()?;
+        seconds(out, [spread.min as f64, spread.mean.max(0.0), spread.max as f64]);
+        name_with_object(out.left(&printable(&spread.worst), width).text("  "), profile, function);
+        out.end()?;
     }
     Ok(())
 }
 
-pub fn pairs(profile: &Profile, page: &mut Page) -> io::Result<()> {
+pub fn pairs(profile: &Profile, out: &mut Columns) -> io::Result<()> {
     let mut calls: Vec<_> = profile.calls.iter().filter(|call| !call.is_only_possible()).collect();
     calls.sort_by(|a, b| b.count.cmp(&a.count).then(b.samples.total_cmp(&a.samples)));
-    page.heading("Call pairs:")?;
-    page.left("caller", 35).left("callee", 35).line("    calls")?;
+    out.heading("Call pairs:")?;
+    out.left("caller", 35).left("callee", 35).line("    calls")?;
     for call in calls {
         let caller = call.caller.map(|id| profile.functions[id].label());
-        page.left(caller.as_deref().unwrap_or(OUTSIDE), 34).text(" ");
-        page.left(&profile.functions[call.callee].label(), 34).text(" ");
+        out.left(caller.as_deref().unwrap_or(OUTSIDE), 34).text(" ");
+        out.left(&profile.functions[call.callee].label(), 34).text(" ");
         match call.count {
-            Some(count) => page.number(count, 9),
-            None => page.spaces(9),
+            Some(count) => out.number(count, 9),
+            None => out.spaces(9),
         };
-        page.line(tag(call))?;
+        out.line(tag(call))?;
     }
     Ok(())
 }

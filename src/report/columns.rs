@@ -1,15 +1,11 @@
-//! Columns of text and numbers, without the cost of `write!` on hundreds of thousands of lines.
+//! Columns of text and numbers. It forms digits itself, because with `write!` the benchmark on
+//! 50,000 functions takes 20% longer.
 
 use std::io::{self, Write};
-use std::sync::mpsc;
-use std::thread;
 
 use anstyle::{AnsiColor, Style};
 
-use crate::helper;
-
 const BUFFER: usize = 1 << 16;
-const BATCH: usize = 256;
 
 pub const BOLD: Style = Style::new().bold();
 pub const DIM: Style = Style::new().dimmed();
@@ -25,14 +21,14 @@ pub fn heat(percent: f64) -> Style {
     }
 }
 
-pub struct Page<'w> {
+pub struct Columns<'w> {
     buffer: Vec<u8>,
     out: &'w mut dyn Write,
     colour: bool,
     style: Style,
 }
 
-impl<'w> Page<'w> {
+impl<'w> Columns<'w> {
     pub fn new(out: &'w mut dyn Write, colour: bool) -> Self {
         Self { buffer: Vec::with_capacity(BUFFER + 4096), out, colour, style: Style::new() }
     }
@@ -130,37 +126,6 @@ impl<'w> Page<'w> {
         self.end()
     }
 
-    /// Writes each of `items` with its position. If they are many, a second thread formats half.
-    pub fn in_parallel<T: Sync>(
-        &mut self,
-        items: &[T],
-        write: impl Fn(&mut Page, usize, &T) -> io::Result<()> + Sync,
-    ) -> io::Result<()> {
-        let write_batch = |page: &mut Page, batch: usize| {
-            let positions = batch * BATCH..items.len().min((batch + 1) * BATCH);
-            positions.into_iter().try_for_each(|position| write(page, position, &items[position]))
-        };
-        let (batches, colour) = (items.len().div_ceil(BATCH), self.colour);
-        thread::scope(|scope| {
-            let (sender, receiver) = mpsc::sync_channel(2);
-            let help = move || {
-                (1..batches).step_by(2).try_for_each(|batch| {
-                    let mut text = Vec::new();
-                    let mut page = Page::new(&mut text, colour);
-                    write_batch(&mut page, batch).and_then(|()| page.flush()).ok()?;
-                    sender.send(text).ok()
-                })
-            };
-            let has_help = batches > 3 && helper::start(scope, help).is_some();
-            (0..batches).try_for_each(|batch| {
-                match (has_help && batch % 2 == 1).then(|| receiver.recv()) {
-                    Some(Ok(text)) => self.flush().and_then(|()| self.out.write_all(&text)),
-                    _ => write_batch(self, batch),
-                }
-            })
-        })
-    }
-
     pub fn flush(&mut self) -> io::Result<()> {
         self.out.write_all(&self.buffer)?;
         self.buffer.clear();
@@ -179,8 +144,8 @@ mod tests {
         fn numbers_look_as_printf_prints_them(whole: u64, shift in 0..64, width in 0..12usize) {
             let (whole, mut text) = (whole >> shift, Vec::new());
             let fraction = (whole % 1_000_000_000) as f64 / 100.0;
-            let mut page = super::Page::new(&mut text, false);
-            page.number(whole, width).fixed(fraction, width, 2).number_left(whole, width).flush()?;
+            let mut out = super::Columns::new(&mut text, false);
+            out.number(whole, width).fixed(fraction, width, 2).number_left(whole, width).flush()?;
             prop_assert_eq!(String::from_utf8(text)?, format!("{whole:width$}{fraction:width$.2}{whole:<width$}"));
         }
     }

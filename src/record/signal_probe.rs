@@ -10,12 +10,12 @@ use nix::sys::signalfd::SignalFd;
 use nix::sys::wait::waitpid;
 use nix::unistd::{ForkResult, Pid, fork};
 
-pub struct Witness {
+pub struct SignalProbe {
     pid: Pid,
     line: UnixStream,
 }
 
-impl Witness {
+impl SignalProbe {
     /// The signals must be blocked. In the child, `signals` then yields the child's own.
     pub fn start(signals: &SignalFd) -> io::Result<Self> {
         let (line, mut far_end) = UnixStream::pair()?;
@@ -42,7 +42,7 @@ impl Witness {
     }
 }
 
-impl Drop for Witness {
+impl Drop for SignalProbe {
     fn drop(&mut self) {
         let _ = self.line.shutdown(Shutdown::Both);
         let _ = waitpid(self.pid, None);

@@ -34,14 +34,14 @@ pub enum Target {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Flow {
+pub enum Transfer {
     Call(Target),
     /// Conditional or not.
     Jump(Target),
     Next,
 }
 
-impl Flow {
+impl Transfer {
     pub fn target(self) -> Option<Target> {
         match self {
             Self::Call(target) | Self::Jump(target) => Some(target),
@@ -54,7 +54,7 @@ impl Flow {
 pub struct Instruction {
     pub address: u64,
     pub length: u8,
-    pub flow: Flow,
+    pub transfer: Transfer,
 }
 
 impl Instruction {
@@ -67,7 +67,7 @@ impl Instruction {
 pub fn decode(isa: Isa, bytes: &[u8], address: u64, mut visit: impl FnMut(Instruction)) {
     if isa == Isa::Aarch64 {
         for (address, word) in words(bytes, address) {
-            visit(Instruction { address, length: 4, flow: aarch64_flow(word, address) });
+            visit(Instruction { address, length: 4, transfer: aarch64_transfer(word, address) });
         }
         return;
     }
@@ -83,12 +83,12 @@ pub fn decode(isa: Isa, bytes: &[u8], address: u64, mut visit: impl FnMut(Instru
             }
             _ => Target::Computed,
         };
-        let flow = match (decoded.mnemonic(), target) {
-            (Mnemonic::Call, _) => Flow::Call(target),
-            (Mnemonic::Jmp, _) | (_, Target::Direct(_)) => Flow::Jump(target),
-            _ => Flow::Next,
+        let transfer = match (decoded.mnemonic(), target) {
+            (Mnemonic::Call, _) => Transfer::Call(target),
+            (Mnemonic::Jmp, _) | (_, Target::Direct(_)) => Transfer::Jump(target),
+            _ => Transfer::Next,
         };
-        visit(Instruction { address: decoded.ip(), length: decoded.len() as u8, flow });
+        visit(Instruction { address: decoded.ip(), length: decoded.len() as u8, transfer });
     }
 }
 
@@ -120,8 +120,9 @@ pub fn disassemble(isa: Isa, bytes: &[u8], address: u64) -> Vec<String> {
 /// On x86 this is a guess: the opcode could be the middle of another instruction.
 pub fn apparent_call(isa: Isa, bytes: &[u8], end: u64) -> Option<u64> {
     if isa == Isa::Aarch64 {
-        return match aarch64_flow(u32::from_le_bytes(*bytes.last_chunk()?), end.wrapping_sub(4)) {
-            Flow::Call(Target::Direct(target)) => Some(target),
+        return match aarch64_transfer(u32::from_le_bytes(*bytes.last_chunk()?), end.wrapping_sub(4))
+        {
+            Transfer::Call(Target::Direct(target)) => Some(target),
             _ => None,
         };
     }
@@ -168,18 +169,18 @@ fn signed_field(word: u32, low: u32, width: u32) -> i64 {
     ((word << (32 - low - width)) as i32 >> (32 - width)).into()
 }
 
-pub fn aarch64_flow(word: u32, address: u64) -> Flow {
+pub fn aarch64_transfer(word: u32, address: u64) -> Transfer {
     let relative = |low, width| {
         Target::Direct(address.wrapping_add_signed(4 * signed_field(word, low, width)))
     };
     match word >> 24 {
-        0x94..=0x97 => Flow::Call(relative(0, 26)), // bl
-        0x14..=0x17 => Flow::Jump(relative(0, 26)), // b
-        0x54 | 0x34 | 0x35 | 0xb4 | 0xb5 => Flow::Jump(relative(5, 19)), // b.cond, cbz, cbnz
-        0x36 | 0x37 | 0xb6 | 0xb7 => Flow::Jump(relative(5, 14)), // tbz, tbnz
-        0xd6 | 0xd7 if word >> 21 & 7 == 0 => Flow::Jump(Target::Computed), // br
-        0xd6 | 0xd7 if word >> 21 & 7 == 1 => Flow::Call(Target::Computed), // blr
-        _ => Flow::Next,
+        0x94..=0x97 => Transfer::Call(relative(0, 26)), // bl
+        0x14..=0x17 => Transfer::Jump(relative(0, 26)), // b
+        0x54 | 0x34 | 0x35 | 0xb4 | 0xb5 => Transfer::Jump(relative(5, 19)), // b.cond, cbz, cbnz
+        0x36 | 0x37 | 0xb6 | 0xb7 => Transfer::Jump(relative(5, 14)), // tbz, tbnz
+        0xd6 | 0xd7 if word >> 21 & 7 == 0 => Transfer::Jump(Target::Computed), // br
+        0xd6 | 0xd7 if word >> 21 & 7 == 1 => Transfer::Call(Target::Computed), // blr
+        _ => Transfer::Next,
     }
 }
 

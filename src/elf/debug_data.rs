@@ -1,0 +1,100 @@
+//! A binary's symbol tables and DWARF, wherever they are kept, and what was wrong with them.
+
+use std::cell::{OnceCell, RefCell};
+use std::io;
+
+use super::binary::Binary;
+use super::compression::expand_xz;
+use super::debug_files::{DebugFile, Finder};
+use super::dwarf::Dwarf;
+use super::file::ElfFile;
+use super::symbols::Symbols;
+
+pub struct DebugData<'a> {
+    finder: &'a Finder<'a>,
+    separate_file: OnceCell<Option<DebugFile<'a>>>,
+    dwarf: OnceCell<Option<Dwarf<'a>>>,
+    problems: RefCell<Vec<String>>,
+}
+
+impl<'a> DebugData<'a> {
+    pub fn new(finder: &'a Finder<'a>) -> Self {
+        Self {
+            finder,
+            separate_file: OnceCell::new(),
+            dwarf: OnceCell::new(),
+            problems: RefCell::default(),
+        }
+    }
+
+    pub fn symbols(&self, binary: &Binary<'a>) -> Symbols<'a> {
+        match self.separate_file(binary) {
+            Some(separate) => Symbols::new(&binary.file, Some(&separate.file)),
+            None => Symbols::new(&binary.file, self.mini_debug_info(binary).as_ref()),
+        }
+    }
+
+    fn mini_debug_info(&self, binary: &Binary<'a>) -> Option<ElfFile<'a>> {
+        let packed = binary.file.section(".gnu_debugdata")?.data?;
+        let file = expand_xz(packed).and_then(|bytes| {
+            ElfFile::parse_debug_file(self.finder.store.keep(bytes)).map_err(io::Error::other)
+        });
+        (self.finder.log)(&binary.location, "has MiniDebugInfo");
+        file.map_err(|error| self.complain(format!("its MiniDebugInfo cannot be read: {error}")))
+            .ok()
+    }
+
+    fn separate_file(&self, binary: &Binary<'a>) -> Option<&DebugFile<'a>> {
+        let find = || {
+            if has_dwarf(&binary.file) {
+                return None;
+            }
+            let mut rejected = Vec::new();
+            let paths = [binary.location.as_path(), &binary.path];
+            let found = self.finder.debug_file(&binary.file, &paths, &mut rejected);
+            if let (None, Some(first)) = (&found, rejected.into_iter().next()) {
+                self.complain(first);
+            }
+            found
+        };
+        self.separate_file.get_or_init(find).as_ref()
+    }
+
+    pub fn dwarf(&self, binary: &Binary<'a>) -> Option<&Dwarf<'a>> {
+        let load = || {
+            let (file, path) = match self.separate_file(binary) {
+                Some(separate) => (&separate.file, &separate.path),
+                None => (&binary.file, &binary.location),
+            };
+            if !has_dwarf(file) {
+                return None;
+            }
+            let supplement = self.finder.supplement(file, path);
+            let supplement = supplement.map_err(|problem| self.complain(problem)).ok().flatten();
+            Dwarf::new(file, supplement.as_ref().map(|found| &found.file), self.finder.store)
+                .map_err(|error| self.complain(format!("its DWARF cannot be read: {error}")))
+                .ok()
+        };
+        self.dwarf.get_or_init(load).as_ref()
+    }
+
+    fn complain(&self, problem: String) {
+        self.problems.borrow_mut().push(problem);
+    }
+
+    pub fn problem(&self, needs_inlines: bool) -> Option<String> {
+        if let Some(first) = self.problems.borrow().first() {
+            return Some(first.clone());
+        }
+        let dwarf = self.dwarf.get()?.as_ref()?;
+        if let Some(damage) = dwarf.damage() {
+            return Some(format!("its DWARF is damaged: {damage}"));
+        }
+        (needs_inlines && dwarf.is_split())
+            .then(|| "its inlined functions are in split DWARF, which soprof does not read".into())
+    }
+}
+
+fn has_dwarf(file: &ElfFile) -> bool {
+    file.section(".debug_info").or_else(|| file.section(".zdebug_info")).is_some()
+}

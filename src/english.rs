@@ -1,0 +1,44 @@
+//! Small pieces of English, shared by notes, errors and reports.
+
+use std::fmt::Display;
+use std::ops::Range;
+
+/// "1 sample", "2 samples".
+pub fn count(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// "a", "a and b", or past `most` items "a, b and 3 more".
+pub fn list<T: Display>(items: impl ExactSizeIterator<Item = T>, most: usize) -> String {
+    let hidden = items.len().saturating_sub(most);
+    let mut shown: Vec<String> = items.take(most).map(|item| item.to_string()).collect();
+    if hidden > 0 {
+        shown.push(format!("{hidden} more"));
+    }
+    match shown.split_last() {
+        Some((last, others)) if !others.is_empty() => format!("{} and {last}", others.join(", ")),
+        _ => shown.concat(),
+    }
+}
+
+/// `part` as a percentage of `whole`, and 0 of nothing.
+pub fn percent(part: f64, whole: f64) -> f64 {
+    if whole > 0.0 { 100.0 * part / whole } else { 0.0 }
+}
+
+/// "0x1000-0x2000".
+pub fn span(addresses: &Range<u64>) -> String {
+    format!("{:#x}-{:#x}", addresses.start, addresses.end)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lists_say_what_they_leave_out() {
+        assert_eq!(list(["a"].iter(), 2), "a");
+        assert_eq!(list(["a", "b"].iter(), 2), "a and b");
+        assert_eq!(list(["a", "b", "c", "d"].iter(), 2), "a, b and 2 more");
+    }
+}

@@ -1,0 +1,31 @@
+//! File names as users type and read them.
+
+use std::borrow::Cow;
+use std::path::Path;
+
+/// The last component of a path.
+pub fn base_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+/// The last component of a path, for showing.
+pub fn file_name(path: &Path) -> Cow<'_, str> {
+    path.file_name().unwrap_or(path.as_os_str()).to_string_lossy()
+}
+
+/// Whether a user who types `name` may mean this file: `libz.so.1.3` answers to `libz.so.1`,
+/// `libz.so`, `libz` and `z`.
+pub fn is_library_name(file_name: &str, name: &str) -> bool {
+    let is_start_of = |whole: &str, start: &str| {
+        whole.strip_prefix(start).is_some_and(|rest| {
+            rest.is_empty()
+                || rest.starts_with('.')
+                || rest
+                    .strip_prefix('-')
+                    .is_some_and(|version| version.starts_with(|c: char| c.is_ascii_digit()))
+        })
+    };
+    is_start_of(file_name, name)
+        || file_name.strip_prefix("lib").is_some_and(|rest| is_start_of(rest, name))
+        || file_name.contains(".so") && is_start_of(name, file_name)
+}

@@ -29,3 +29,8 @@ pub fn is_library_name(file_name: &str, name: &str) -> bool {
         || file_name.strip_prefix("lib").is_some_and(|rest| is_start_of(rest, name))
         || file_name.contains(".so") && is_start_of(name, file_name)
 }
+
+/// Whether `path` is a name without a slash, which shells and ld.so search for.
+pub fn is_bare(path: &Path) -> bool {
+    !path.as_os_str().as_encoded_bytes().contains(&b'/')
+}

@@ -11,20 +11,12 @@ use crate::model::{FunctionId, MAX_STACK_DEPTH, Profile, SCHEMA};
 const WHAT: &str = "this JSON report";
 
 pub fn recognise(bytes: &[u8]) -> bool {
-    without_byte_order_mark(&bytes[..bytes.len().min(4096)]).trim_ascii_start().starts_with(b"{")
+    decode(&bytes[..bytes.len().min(4096)]).trim_ascii_start().starts_with('{')
 }
 
 /// Editors add a UTF-8 mark, and PowerShell's `>` writes UTF-16.
-fn without_byte_order_mark(bytes: &[u8]) -> Cow<'_, [u8]> {
-    let from_utf16 = |text: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = text.as_chunks().0.iter().copied().map(unit).collect();
-        Cow::Owned(String::from_utf16_lossy(&units).into_bytes())
-    };
-    match bytes {
-        [0xff, 0xfe, text @ ..] => from_utf16(text, u16::from_le_bytes),
-        [0xfe, 0xff, text @ ..] => from_utf16(text, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, text @ ..] | text => Cow::Borrowed(text),
-    }
+fn decode(bytes: &[u8]) -> Cow<'_, str> {
+    encoding_rs::UTF_8.decode(bytes).0
 }
 
 /// Reports and manifests each state their version in one of these fields.
@@ -40,14 +32,14 @@ pub(super) fn parse_versioned<T: DeserializeOwned>(
     what: &'static str,
     known: u32,
 ) -> Result<T, InputError> {
-    let text = without_byte_order_mark(bytes);
-    let stated = serde_json::from_slice::<Versions>(&text)
+    let text = decode(bytes);
+    let stated = serde_json::from_str::<Versions>(&text)
         .ok()
         .and_then(|found| found.schema.or(found.version));
     if let Some(newer) = stated.filter(|&stated| stated > known.into()) {
         return Err(InputError::Newer(newer));
     }
-    serde_json::from_slice(&text).map_err(|error| match error.is_eof() {
+    serde_json::from_str(&text).map_err(|error| match error.is_eof() {
         true => InputError::Cut(what, "a value"),
         false => InputError::Damaged(what, error.to_string()),
     })

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use crate::bytes::Bytes;
 use crate::elf::{Binary, Finder, is_elf, library_folders, under};
+use crate::paths::is_bare;
 
 const PROFILE_SUFFIX: &str = ".profile";
 
@@ -37,10 +38,6 @@ pub fn given_places(path: &Path) -> Vec<PathBuf> {
         true => profile_folders().iter().map(|folder| folder.join(path)).collect(),
         false => vec![path.to_owned()],
     }
-}
-
-fn is_bare(path: &Path) -> bool {
-    !path.as_os_str().as_encoded_bytes().contains(&b'/')
 }
 
 fn profile_folders() -> Vec<PathBuf> {

@@ -18,6 +18,7 @@ use nix::unistd::Pid;
 use super::signal_probe::SignalProbe;
 use crate::error::{Error, Result};
 use crate::model::CpuTime;
+use crate::paths::is_bare;
 
 /// These would end soprof before it has saved the data, so it takes them and passes them on.
 const RELAYED: [Signal; 6] = [
@@ -39,18 +40,14 @@ pub struct Program<'c> {
 impl<'c> Program<'c> {
     pub fn find(words: &'c [OsString]) -> Result<Self> {
         let name = Path::new(words.first().map(OsString::as_os_str).unwrap_or_default());
-        let places: Vec<_> = match name.as_os_str().as_encoded_bytes().contains(&b'/') {
-            true => vec![name.to_owned()],
-            false => env::split_paths(&env::var_os("PATH").unwrap_or("/usr/bin:/bin".into()))
-                .map(|at| at.join(name))
-                .collect(),
-        };
-        let path = places.into_iter().find(|place| place.is_file() && mode(place) & 0o111 != 0);
-        let path = path.ok_or_else(|| {
+        let folders = env::var_os("PATH").unwrap_or("/usr/bin:/bin".into());
+        let found = which::which_in(name, Some(folders), ".").map_err(|_| {
             Error::file(name, "no such command, or it is not executable").advise(
                 "Check its name and permissions. A program in this folder needs ./ before it.",
             )
         })?;
+        // A script sees the path that it was started by, so one that was given stays as it is.
+        let path = if is_bare(name) { found } else { name.to_owned() };
         Ok(Self { words, path })
     }
 

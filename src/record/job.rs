@@ -1,7 +1,10 @@
 //! Is this process one rank of a parallel job? Launchers say so in its environment.
 
+use std::env;
+use std::ffi::OsStr;
 use std::os::unix::process::parent_id;
-use std::{env, fs};
+
+use procfs::process::Process;
 
 const RANK_VARIABLES: [&str; 5] =
     ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "PALS_RANKID", "SLURM_PROCID"];
@@ -51,29 +54,17 @@ enum Launcher {
 
 /// The nearest ancestor that is not itself part of this rank.
 fn launcher(rank_variable: &str) -> Option<Launcher> {
-    let mut pid = parent_id().to_string();
+    let mut pid = parent_id() as i32;
     loop {
-        let read = |name: &str| {
-            fs::read(format!("/proc/{pid}/{name}"))
-                .map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
-        };
-        let status = read("stat").ok()?;
-        let fields: Vec<_> = status.rsplit_once(')')?.1.split_whitespace().collect();
-        let (parent, start_time) = (fields.get(1)?, fields.get(19)?);
-        let arguments = read("cmdline").unwrap_or_default();
-        if let Some(address) =
-            arguments.split('\0').skip_while(|&word| word != "--control-port").nth(1)
-        {
-            return Some(Launcher::Hydra(address.to_owned()));
+        let process = Process::new(pid).ok()?;
+        let status = process.stat().ok()?;
+        let arguments = process.cmdline().unwrap_or_default().into_iter();
+        if let Some(address) = arguments.skip_while(|word| word != "--control-port").nth(1) {
+            return Some(Launcher::Hydra(address));
         }
-        let prefix = format!("{rank_variable}=");
-        if !read("environ")
-            .unwrap_or_default()
-            .split('\0')
-            .any(|variable| variable.starts_with(&prefix))
-        {
-            return Some(Launcher::Other(format!("{pid}-{start_time}")));
+        if !process.environ().unwrap_or_default().contains_key(OsStr::new(rank_variable)) {
+            return Some(Launcher::Other(format!("{pid}-{}", status.starttime)));
         }
-        pid = (*parent).to_owned();
+        pid = status.ppid;
     }
 }

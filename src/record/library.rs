@@ -10,7 +10,7 @@ use crate::bytes::Bytes;
 use crate::elf::{Dependency, ElfFile, dependencies, is_system_path, library_folders};
 use crate::english::list;
 use crate::error::{Error, Result};
-use crate::paths::{file_name, is_library_name};
+use crate::paths::{file_name, is_bare, is_library_name};
 
 pub const USE_STACKS: &str =
     "`soprof record --stacks` samples from outside, and does not need ld.so.";
@@ -79,10 +79,6 @@ pub fn choose(
 
 pub fn is_same_file(a: &Path, b: &Path) -> bool {
     a.canonicalize().is_ok_and(|a| b.canonicalize().is_ok_and(|b| a == b))
-}
-
-fn is_bare(path: &Path) -> bool {
-    !path.as_os_str().as_bytes().contains(&b'/')
 }
 
 fn linked_list(program: &Program, linked: &[Dependency]) -> String {

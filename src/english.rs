@@ -5,7 +5,8 @@ use std::ops::Range;
 
 /// "1 sample", "2 samples".
 pub fn count(number: u64, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+    let plural = if noun.ends_with('s') { "es" } else { "s" };
+    format!("{number} {noun}{}", if number == 1 { "" } else { plural })
 }
 
 /// "a", "a and b", or past `most` items "a, b and 3 more".

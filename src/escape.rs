@@ -9,6 +9,11 @@ pub fn shell_word(word: impl AsRef<Path>) -> String {
     shlex::try_quote(&word).map(Cow::into_owned).unwrap_or_default()
 }
 
+/// A whole command that the user may paste into a shell.
+pub fn shell_command(words: &[String]) -> String {
+    words.iter().map(shell_word).collect::<Vec<_>>().join(" ")
+}
+
 /// Control characters, line separators, marks that reorder text, and what XML forbids.
 pub fn steers_terminal(c: char) -> bool {
     c.is_control()

@@ -47,7 +47,7 @@ pub use report::Format;
 pub fn load(paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Result<Profile, Error> {
     let mut request = load::Request::default();
     request.inputs.extend(paths.into_iter().map(Into::into));
-    request.detail.lines = analysis::Lines::WhereKnown;
+    request.options.lines = analysis::Lines::WhereKnown;
     load::load(&request, &load::Silent)
 }
 

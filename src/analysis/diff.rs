@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::naming::{self, Names};
-use super::narrow::Narrowing;
-use super::{clones, fold, narrow};
-use crate::english::percent;
+use super::aggregate::{self, Aggregated};
+use super::evidence::Row;
+use super::{Names, Narrowing, Options, join, name, notes, saved, select};
+use crate::english::{list, percent};
 use crate::error::{Error, Result};
 use crate::model::{
-    Change, Diff, Figures, Function, FunctionId, FunctionKind, Note, NoteKind, Presence, Profile,
-    SCHEMA,
+    Change, Diff, Figures, Finding, FunctionId, FunctionKind, Note, Presence, Profile, SCHEMA,
+    Unlikeness,
 };
 use crate::paths::base_name;
 
@@ -19,47 +19,29 @@ use crate::paths::base_name;
 /// usual two would raise false alarms in every comparison.
 const SIGNIFICANT: f64 = 3.0;
 
-pub fn diff(mut old: Profile, mut new: Profile, narrowing: &Narrowing) -> Result<Diff> {
-    let notes = notes(&old, &new);
-    // Nothing compared with nothing would pass any threshold.
-    if let Some(focus) = &narrowing.focus
-        && [&old, &new].iter().all(|profile| !narrow::matching(profile, focus).contains(&true))
-    {
-        return Err(Error::new(format!("--focus {focus}: no function in either profile matches"))
-            .advise("`soprof -p` lists a profile's functions."));
-    }
-    for profile in [&mut old, &mut new] {
-        clones::merge(profile);
-        narrow::apply(profile, &Narrowing { top: None, ..narrowing.clone() })?;
-    }
-    let [old_keys, new_keys] = keys([&old, &new]);
+pub fn diff(old: Profile, new: Profile, narrowing: &Narrowing) -> Result<Diff> {
+    let notes = findings(&old, &new).iter().map(|at| notes::note(at, Vec::new())).collect();
+    require_focus([&old, &new], narrowing)?;
+    let periods = [old.seconds_per_sample, new.seconds_per_sample];
+    let sides = [aggregated(old, narrowing)?, aggregated(new, narrowing)?];
+    let [old_seconds, new_seconds] = sides.each_ref().map(|side| seconds(side, narrowing));
+    let keys = keys(&sides);
+    let short_names = short_names(&sides, &keys);
     let mut rows: BTreeMap<String, [Option<Figures>; 2]> = BTreeMap::new();
-    let mut short_names = FxHashMap::default();
-    for (side, (profile, keys)) in
-        [(&mut old, old_keys), (&mut new, new_keys)].into_iter().enumerate()
-    {
-        for (function, key) in profile.functions.iter().zip(&keys) {
-            if *key == naming::plain(function, Names::Full) {
-                short_names.insert(key.clone(), naming::plain(function, Names::Short).into_owned());
-            }
-        }
-        for (key, figures) in figures(profile, keys) {
-            rows.entry(key).or_default()[side] = Some(figures);
+    for (index, (side, keys)) in sides.into_iter().zip(keys).enumerate() {
+        for (key, figures) in figures(side, keys) {
+            rows.entry(key).or_default()[index] = Some(figures);
         }
     }
-    let mut uses: FxHashMap<&String, usize> = FxHashMap::default();
-    short_names.values().for_each(|name| *uses.entry(name).or_default() += 1);
 
     // A count of samples has a variance as large as itself.
-    let noise = |a: f64, b: f64| {
-        SIGNIFICANT * (a * old.seconds_per_sample + b * new.seconds_per_sample).sqrt()
-    };
+    let noise = |a: f64, b: f64| SIGNIFICANT * (a * periods[0] + b * periods[1]).sqrt();
     let is_noise = |a: f64, b: f64| (b - a).abs() <= noise(a, b);
     let change = |(key, sides): (String, [Option<Figures>; 2])| {
         let [a, b] = sides.map(Option::unwrap_or_default);
         let calls = sides.map(|side| side.map_or(Some(0), |figures| figures.calls));
         Change {
-            name: short_names.get(&key).filter(|name| uses[name] == 1).cloned().unwrap_or(key),
+            name: short_names.get(&key).cloned().unwrap_or(key),
             status: match sides {
                 [None, _] => Presence::New,
                 [_, None] => Presence::Vanished,
@@ -82,13 +64,6 @@ pub fn diff(mut old: Profile, mut new: Profile, narrowing: &Narrowing) -> Result
     });
     let omitted_functions = functions.len().saturating_sub(narrowing.top.unwrap_or(usize::MAX));
     functions.truncate(functions.len() - omitted_functions);
-
-    let is_narrowed =
-        narrowing.library.is_some() || narrowing.focus.is_some() || narrowing.hide.is_some();
-    let [old_seconds, new_seconds] = [&old, &new].map(|profile| {
-        let omitted = if is_narrowed { profile.omitted_samples } else { 0 };
-        profile.seconds((profile.total_samples - omitted) as f64)
-    });
     Ok(Diff {
         schema: SCHEMA,
         old_seconds,
@@ -103,113 +78,171 @@ pub fn diff(mut old: Profile, mut new: Profile, narrowing: &Narrowing) -> Result
     })
 }
 
-/// What each row is matched by: its full name, with its object and file only where that is needed.
-fn keys(profiles: [&Profile; 2]) -> [Vec<String>; 2] {
-    let build_ids = profiles.map(|profile| {
-        profile
-            .objects
-            .iter()
-            .filter_map(|object| object.build_id.as_ref())
-            .collect::<FxHashSet<_>>()
-    });
-    let is_one_object = profiles.iter().all(|profile| profile.objects.len() == 1);
-    let object_name = |profile: &'_ Profile, function: &Function| match is_one_object {
-        // It may have been copied under another name to keep it.
-        true => base_name(&profiles[1].objects[0].path).to_owned(),
-        false => profile.object_name(function).to_owned(),
+/// Nothing compared with nothing would pass any threshold.
+fn require_focus(profiles: [&Profile; 2], narrowing: &Narrowing) -> Result<()> {
+    let patterns = &narrowing.focus;
+    let mut functions = profiles.iter().flat_map(|profile| &profile.functions);
+    if patterns.is_empty()
+        || functions.any(|f| select::matches(patterns, &f.name, &f.symbol, &f.aliases))
+    {
+        return Ok(());
+    }
+    let patterns = list(patterns.iter(), usize::MAX);
+    Err(Error::new(format!("--focus {patterns}: no function in either profile matches"))
+        .advise("`soprof -p` lists a profile's functions."))
+}
+
+/// One side with its clones merged. `--top` is for the comparison's rows, not for a side's.
+fn aggregated(profile: Profile, narrowing: &Narrowing) -> Result<Aggregated> {
+    let options = Options { merge_clones: true, ..Options::default() };
+    let named = name::name(saved::evidence(profile), &options);
+    Ok(aggregate::aggregate(select::select(named, narrowing)?, &options))
+}
+
+fn seconds(side: &Aggregated, narrowing: &Narrowing) -> f64 {
+    let header = &side.evidence.header;
+    let samples = match narrowing.selects_samples() {
+        true => compared_rows(side).map(|(id, _)| side.own[id]).sum(),
+        false => header.total_samples,
     };
-    let key = |profile: &Profile, function: &Function| {
-        let build_id = function.object.and_then(|object| profile.objects[object].build_id.as_ref());
-        let is_same_build = build_id.is_some_and(|id| build_ids.iter().all(|ids| ids.contains(id)));
-        let object = object_name(profile, function);
-        match (function.kind, function.address) {
+    samples as f64 * header.seconds_per_sample
+}
+
+fn compared_rows(side: &Aggregated) -> impl Iterator<Item = (FunctionId, &Row)> {
+    let rows = side.evidence.ids().zip(&side.evidence.rows);
+    rows.filter(|&(id, row)| side.is_shown[id] && row.kind != FunctionKind::Omitted)
+}
+
+/// What each compared row of one side is matched by.
+type Keys = Vec<(FunctionId, String)>;
+
+/// A row's full name, with its object and file only where that is needed.
+fn keys(sides: &[Aggregated; 2]) -> [Keys; 2] {
+    let objects = sides.each_ref().map(|side| &side.evidence.header.objects);
+    let object_name = |side: &Aggregated, row: &Row| match (&objects[0][..], &objects[1][..]) {
+        // It may have been copied under another name to keep it.
+        ([_], [new]) => base_name(&new.path).to_owned(),
+        _ => row.object.map_or("", |at| base_name(&side.evidence.header.objects[at].path)).into(),
+    };
+    let key = |side: &Aggregated, row: &Row| {
+        let build_id = row.object.and_then(|at| side.evidence.header.objects[at].build_id.as_ref());
+        let is_same_build = build_id.is_some()
+            && objects.iter().all(|all| all.iter().any(|at| at.build_id.as_ref() == build_id));
+        let object = object_name(side, row);
+        match (row.kind, row.address) {
             (FunctionKind::Unnamed, Some(address)) if is_same_build => {
                 format!("{object}+{address:#x}")
             }
             (FunctionKind::Unnamed | FunctionKind::Unknown, _) if !object.starts_with('[') => {
                 format!("<unnamed in {object}>")
             }
-            (FunctionKind::Inlined, _) => {
-                format!("{} (inlined)", naming::plain(function, Names::Full))
-            }
-            _ => naming::plain(function, Names::Full).into_owned(),
+            (FunctionKind::Inlined, _) => format!("{} (inlined)", name::plain(row, Names::Full)),
+            _ => name::plain(row, Names::Full).into_owned(),
         }
     };
-    let mut keys = profiles.map(|p| p.functions.iter().map(|f| key(p, f)).collect::<Vec<_>>());
-    let by_unit = |_: &Profile, f: &Function| {
-        f.unit.as_deref().map(base_name).or(naming::plain_alias(f)).unwrap_or_default().to_owned()
+    let keys = (sides.each_ref())
+        .map(|side| compared_rows(side).map(|(id, row)| (id, key(side, row))).collect());
+    let unit = |_: &Aggregated, row: &Row| {
+        row.unit.as_deref().map(base_name).or(name::plain_alias(row)).unwrap_or_default().to_owned()
     };
-    for qualifier in [&object_name as &dyn Fn(&Profile, &Function) -> String, &by_unit] {
-        let mut ambiguous = FxHashSet::default();
-        for (profile, keys) in profiles.iter().zip(&keys) {
-            let mut first = FxHashMap::default();
-            for (function, key) in profile.functions.iter().zip(keys) {
-                let qualifier = qualifier(profile, function);
-                if *first.entry(key).or_insert_with(|| qualifier.clone()) != qualifier {
-                    ambiguous.insert(key.clone());
-                }
+    qualify(qualify(keys, sides, object_name), sides, unit)
+}
+
+/// Adds the `qualifier` to each key that, on either side, rows have which differ in it.
+fn qualify(
+    mut keys: [Keys; 2],
+    sides: &[Aggregated; 2],
+    qualifier: impl Fn(&Aggregated, &Row) -> String,
+) -> [Keys; 2] {
+    let mut ambiguous = FxHashSet::default();
+    for (side, keys) in sides.iter().zip(&keys) {
+        let mut first = FxHashMap::default();
+        for (id, key) in keys {
+            let qualifier = qualifier(side, &side.evidence.rows[*id]);
+            if *first.entry(key).or_insert_with(|| qualifier.clone()) != qualifier {
+                ambiguous.insert(key.clone());
             }
         }
-        for (profile, keys) in profiles.iter().zip(&mut keys) {
-            for (function, key) in
-                profile.functions.iter().zip(keys).filter(|(_, key)| ambiguous.contains(*key))
-            {
-                *key += &format!(" ({})", qualifier(profile, function)).replace(" ()", "");
+    }
+    for (side, keys) in sides.iter().zip(&mut keys) {
+        for (id, key) in keys.iter_mut().filter(|(_, key)| ambiguous.contains(key)) {
+            let qualifier = qualifier(side, &side.evidence.rows[*id]);
+            if !qualifier.is_empty() {
+                *key += &format!(" ({qualifier})");
             }
         }
     }
     keys
 }
 
-/// The figures under each key. Rows that share one are merged, so that no time counts twice.
-fn figures(profile: &mut Profile, keys: Vec<String>) -> Vec<(String, Figures)> {
-    let mut heads: FxHashMap<&String, FunctionId> = FxHashMap::default();
-    let into: Vec<_> = profile.ids().map(|id| *heads.entry(&keys[id]).or_insert(id)).collect();
-    // Merging unrelated code makes cycles that are not real, so other rows keep their totals.
-    let mut totals: Vec<_> = profile.functions.iter().map(|f| Some(f.total_samples)).collect();
-    profile.ids().filter(|&id| into[id] != id).for_each(|id| totals[into[id]] = None);
-    let kept = profile.ids().filter(|&id| into[id] == id).collect::<Vec<_>>();
-    fold::merge(profile, &into);
-    let describe = |(function, id): (&Function, FunctionId)| {
-        let figures = Figures {
-            self_seconds: profile.seconds(function.self_samples as f64),
-            total_seconds: profile.seconds(totals[id].unwrap_or(function.total_samples)),
-            calls: function.calls,
-        };
-        (keys[id].clone(), figures)
-    };
-    profile.functions.iter().zip(kept).map(describe).collect()
-}
-
-/// One note of each kind from either side, and what makes the two hard to compare.
-fn notes(old: &Profile, new: &Profile) -> Vec<Note> {
-    let mut notes: Vec<Note> = Vec::new();
-    for (side, profile) in [("New", new), ("Old", old)] {
-        for note in &profile.notes {
-            if notes.iter().all(|known| known.kind != note.kind) {
-                let message = format!("{side} profile: {}", note.message);
-                notes.push(Note { kind: note.kind.clone(), message, functions: Vec::new() });
+/// By key, the short names that are not ambiguous.
+fn short_names(sides: &[Aggregated; 2], keys: &[Keys; 2]) -> FxHashMap<String, String> {
+    let mut short_names = FxHashMap::default();
+    for (side, keys) in sides.iter().zip(keys) {
+        for (id, key) in keys {
+            let row = &side.evidence.rows[*id];
+            if *key == name::plain(row, Names::Full) {
+                short_names.insert(key.clone(), name::plain(row, Names::Short).into_owned());
             }
         }
     }
+    let mut uses: FxHashMap<String, usize> = FxHashMap::default();
+    for name in short_names.values() {
+        *uses.entry(name.clone()).or_default() += 1;
+    }
+    short_names.retain(|_, name| uses[name] == 1);
+    short_names
+}
+
+/// The figures under each key. Rows that share one are merged, so that no time counts twice.
+fn figures(side: Aggregated, keys: Keys) -> Vec<(String, Figures)> {
+    let mut heads: Vec<_> = side.evidence.ids().collect();
+    let mut is_shared = vec![false; heads.len()];
+    let mut by_key: FxHashMap<String, FunctionId> = FxHashMap::default();
+    for (id, key) in keys {
+        heads[id] = *by_key.entry(key).or_insert(id);
+        is_shared[heads[id]] |= heads[id] != id;
+    }
+    let (merged, new_ids) = join::rows(side.evidence, &heads);
+    let (own, merged_totals) = (merged.own_samples(), aggregate::derive(&merged).totals);
+    let seconds = |samples: f64| samples * merged.header.seconds_per_sample;
+    let figures = |id: FunctionId| Figures {
+        self_seconds: seconds(own[new_ids[id]] as f64),
+        // Merging unrelated code makes cycles that are not real, so other rows keep their totals.
+        total_seconds: seconds(match is_shared[id] {
+            true => merged_totals[new_ids[id]],
+            false => side.graph.totals[id],
+        }),
+        calls: merged.rows[new_ids[id]].count.from_others,
+    };
+    by_key.into_iter().map(|(key, id)| (key, figures(id))).collect()
+}
+
+/// One note of each kind from either side, and what makes the two hard to compare.
+fn findings(old: &Profile, new: &Profile) -> Vec<Finding> {
+    let saved = |note: &Note| {
+        Box::new(Finding::Saved { kind: note.kind.clone(), message: note.message.clone() })
+    };
+    let mut findings: Vec<_> = new.notes.iter().map(saved).map(Finding::InNewProfile).collect();
+    for note in &old.notes {
+        if findings.iter().all(|known| known.kind() != note.kind) {
+            findings.push(Finding::InOldProfile(saved(note)));
+        }
+    }
+    findings.extend(unlikeness(old, new).map(Finding::Unlike));
+    findings
+}
+
+fn unlikeness(old: &Profile, new: &Profile) -> Option<Unlikeness> {
     let has_inlined =
         |profile: &Profile| profile.functions.iter().any(|f| f.kind == FunctionKind::Inlined);
-    let cause = if old.source != new.source {
-        format!(
-            "The old profile is {} and the new one {}, which see different time.",
-            old.source.description(),
-            new.source.description()
-        )
+    if old.source != new.source {
+        Some(Unlikeness::Recorders { old: old.source, new: new.source })
     } else if has_inlined(old) != has_inlined(new) {
-        "Only one report has rows for inlined functions, which takes self time from the real ones."
-            .into()
+        Some(Unlikeness::InlinedRows)
     } else if old.omitted_functions > 0 || new.omitted_functions > 0 {
-        "A report was narrowed when it was saved, so a function that seems new or vanished may \
-         only have been left out."
-            .into()
+        Some(Unlikeness::Narrowed)
     } else {
-        return notes;
-    };
-    notes.push(Note::new(NoteKind::UnlikeProfiles, cause + " Make both the same way."));
-    notes
+        None
+    }
 }

@@ -7,7 +7,7 @@ use clap::builder::RangedU64ValueParser;
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum, ValueHint, value_parser};
 use regex::Regex;
 
-use crate::analysis::{Detail, Names, Narrowing};
+use crate::analysis::{Names, Narrowing, Options, SourceMap};
 use crate::load::{DEFAULT_RECORDING, Request};
 use crate::report::Format;
 
@@ -83,7 +83,7 @@ pub struct ReportArgs {
     #[arg(short, long)]
     pub line: bool,
 
-    /// Show the spread of each function's time over the inputs
+    /// Show the spread of each function's time over the processes
     #[arg(long)]
     pub per_process: bool,
 
@@ -109,7 +109,7 @@ pub struct ProfileArgs {
 
     /// How to name functions (default: short)
     #[arg(long)]
-    names: Option<Names>,
+    names: Option<NameStyle>,
 
     /// Count f.isra.0, f.part.1, f.cold and the like as f
     #[arg(long)]
@@ -133,17 +133,17 @@ pub struct ProfileArgs {
 
 #[derive(Args)]
 pub struct SelectionArgs {
-    /// Keep only what runs in this library, or is called from it
+    /// Keep only what runs in this library, or is called from it; may be repeated
     #[arg(long, value_name = "LIB", help_heading = "Narrowing")]
-    library: Option<String>,
+    library: Vec<String>,
 
-    /// Keep only matching functions and what they call
+    /// Keep only matching functions and what they call; may be repeated
     #[arg(long, value_name = "REGEX", help_heading = "Narrowing")]
-    focus: Option<Regex>,
+    focus: Vec<Regex>,
 
-    /// Drop matching functions, and give their time to their callers
+    /// Drop matching functions, and give their time to their callers; may be repeated
     #[arg(long, value_name = "REGEX", help_heading = "Narrowing")]
-    hide: Option<Regex>,
+    hide: Vec<Regex>,
 
     /// Keep only the first N functions
     #[arg(long, value_name = "N", help_heading = "Narrowing", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
@@ -167,7 +167,7 @@ pub struct RecordArgs {
     /// The library whose calls to count: a soname, a path, or just `z` (default: the program's one
     /// library that is not the system's)
     #[arg(long, value_name = "LIB")]
-    pub library: Option<OsString>,
+    pub library: Vec<OsString>,
 
     /// For a plugin without a soname: the very string that the program gives to dlopen
     #[arg(long, value_name = "NAME", conflicts_with = "stacks")]
@@ -234,21 +234,37 @@ pub enum DiffFormat {
     Json,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum NameStyle {
+    /// Demangled, with parameters only where two rows would look alike
+    Short,
+    /// Demangled, with parameters
+    Full,
+    /// As in the symbol table
+    Raw,
+}
+
 impl SelectionArgs {
     pub fn into_request(self) -> Request {
         let Self { library, focus, hide, top, debug_dir, sysroot, debuginfod } = self;
-        let detail =
-            Detail { narrowing: Narrowing { library, focus, hide, top }, ..Detail::default() };
-        Request { debug_dirs: debug_dir, sysroot, debuginfod, detail, ..Request::default() }
+        let narrowing = Narrowing { libraries: library, focus, hide, top };
+        let options = Options { narrowing, ..Options::default() };
+        Request { inputs: Vec::new(), debug_dirs: debug_dir, sysroot, debuginfod, options }
     }
 }
 
 impl ProfileArgs {
     pub fn into_request(self) -> Request {
         let Self { inputs, names, merge_clones, inlines, source_map, .. } = self;
+        let names = names.map(|style| match style {
+            NameStyle::Short => Names::Short,
+            NameStyle::Full => Names::Full,
+            NameStyle::Raw => Names::Raw,
+        });
         let request = self.selection.into_request();
-        let detail = Detail { names, merge_clones, inlines, source_map, ..request.detail };
-        Request { inputs, detail, ..request }
+        let source_map = SourceMap(source_map);
+        let options = Options { names, merge_clones, inlines, source_map, ..request.options };
+        Request { inputs, options, ..request }
     }
 }
 

@@ -1,5 +1,6 @@
 //! What each command does. Each returns its exit status.
 
+use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 use std::path::Path;
 
@@ -28,14 +29,15 @@ pub fn report(args: ReportArgs, console: &Console) -> Result<u8> {
         Format::Text
     });
     let source = !args.profile.no_source;
-    let mut request = Request { per_process: args.per_process, ..args.profile.into_request() };
-    request.detail.locations = format.shows_locations();
-    request.detail.lines = match (args.line, format.shows_lines()) {
+    let mut request = args.profile.into_request();
+    request.options.per_process = args.per_process;
+    request.options.locations = format.shows_locations();
+    request.options.lines = match (args.line, format.shows_lines()) {
         (true, _) => Lines::Wanted,
         (_, true) => Lines::WhereKnown,
         _ => Lines::No,
     };
-    request.detail.listings = (format == Format::Html).then_some(Listings {
+    request.options.listings = (format == Format::Html).then_some(Listings {
         pattern: None,
         most: 500,
         least_percent: 0.0,
@@ -56,14 +58,16 @@ pub fn report(args: ReportArgs, console: &Console) -> Result<u8> {
         pairs: args.call_pairs,
         lines: args.line,
         colour: output.has_colour(),
-        graph_nodes: request.detail.narrowing.top,
+        graph_nodes: request.options.narrowing.top,
     };
     console.end_progress();
     if output.write(|out| report::write(&profile, format, style, out))? {
         console.notes(&profile.notes);
         // These formats have no place to say it themselves.
-        if matches!(format, Format::Folded | Format::Csv | Format::Sprof) {
-            report::omission(&profile).inspect(|sentence| console.remark(sentence));
+        if matches!(format, Format::Folded | Format::Csv | Format::Sprof)
+            && let Some(sentence) = report::omission(&profile)
+        {
+            console.remark(&sentence);
         }
         if format == Format::Folded && profile.inclusive == Inclusive::Estimated {
             console.remark(report::how_totals_are_known(&profile));
@@ -77,12 +81,12 @@ pub fn report(args: ReportArgs, console: &Console) -> Result<u8> {
 pub fn annotate(args: AnnotateArgs, console: &Console) -> Result<u8> {
     let (path, source) = (args.profile.output.clone(), !args.profile.no_source);
     let mut request = args.profile.into_request();
-    let top = request.detail.narrowing.top.take();
+    let top = request.options.narrowing.top.take();
     let (most, least_percent) = top.map_or((5, 2.0), |top| (top, 0.0));
     let pattern = args.function.clone();
-    request.detail.listings =
+    request.options.listings =
         Some(Listings { pattern, most, least_percent, source, instructions: args.asm });
-    request.detail.lines = Lines::WhereKnown;
+    request.options.lines = Lines::WhereKnown;
     let output = Output::new(path, &request.inputs)?.only(&[Format::Text])?;
     let profile = load::load(&request, console)?;
     console.end_progress();
@@ -119,9 +123,9 @@ pub fn diff(args: DiffArgs, console: &Console) -> Result<u8> {
     let output =
         if args.format.is_some() { output } else { output.only(&[Format::Text, Format::Json])? };
     let mut request = args.selection.into_request();
-    let narrowing = std::mem::take(&mut request.detail.narrowing);
+    let narrowing = std::mem::take(&mut request.options.narrowing);
     // As in a JSON report, so that clones fold the same way on both sides.
-    request.detail.locations = true;
+    request.options.locations = true;
     let [old, new] =
         paths.map(|path| load::load(&Request { inputs: vec![path], ..request.clone() }, console));
     let diff = analysis::diff(old?, new?, &narrowing)?;
@@ -130,10 +134,10 @@ pub fn diff(args: DiffArgs, console: &Console) -> Result<u8> {
         true => report::write_json(&diff, out),
         false => report::write_diff(&diff, output.has_colour(), out),
     })?;
-    if !is_read {
-        return Ok(0);
+    if is_read {
+        console.notes(&diff.notes);
     }
-    console.notes(&diff.notes);
+    // The gate holds even if nobody read to the end, or `| head` would hide a regression.
     let growth = diff.change_percent.unwrap_or(f64::INFINITY);
     match args.fail_above {
         Some(limit) if growth > limit && !diff.within_noise => {
@@ -150,9 +154,11 @@ pub fn diff(args: DiffArgs, console: &Console) -> Result<u8> {
 
 pub fn record(args: RecordArgs, console: &Console) -> Result<u8> {
     let RecordArgs { library, loaded_as, stacks, frequency, output, command } = args;
-    let narrowed_to =
-        library.clone().filter(|_| stacks).map(|library| library.to_string_lossy().into_owned());
-    let mode = if stacks { Mode::Stacks { frequency } } else { Mode::Calls { library, loaded_as } };
+    let names = library.iter().map(|library| library.to_string_lossy().into_owned());
+    let (mode, narrowed_to) = match stacks {
+        true => (Mode::Stacks { frequency }, names.collect()),
+        false => (Mode::Calls { library: only_library(library)?, loaded_as }, Vec::new()),
+    };
     let outcome = record::record(&command, &mode, &output)?;
     outcome.remarks.iter().for_each(|remark| console.remark(remark));
     let summary = outcome.part.and_then(|part| match outcome.rank {
@@ -160,25 +166,36 @@ pub fn record(args: RecordArgs, console: &Console) -> Result<u8> {
         Some(1..) => Ok(()),
         _ => summarise(&part, &output, narrowed_to, outcome.rank.is_some(), console),
     });
-    summary.as_ref().err().inspect(|error| console.error(error));
+    if let Err(error) = &summary {
+        console.error(error);
+    }
     Ok(if outcome.status != 0 { outcome.status } else { summary.is_err().into() })
+}
+
+fn only_library(mut libraries: Vec<OsString>) -> Result<Option<OsString>> {
+    libraries.dedup();
+    if libraries.len() > 1 {
+        return Err(Error::new("--library is given more than once, and ld.so profiles only one")
+            .advise("Record each by itself, or all at once with --stacks."));
+    }
+    Ok(libraries.pop())
 }
 
 /// The top rows of a new recording, and what to type next.
 fn summarise(
     part: &Path,
     folder: &Path,
-    library: Option<String>,
+    libraries: Vec<String>,
     is_job: bool,
     console: &Console,
 ) -> Result<()> {
     let mut request = Request { inputs: vec![part.to_owned()], ..Request::default() };
-    request.detail.narrowing.library.clone_from(&library);
+    request.options.narrowing.libraries.clone_from(&libraries);
     let profile = match load::load(&request, console) {
         // The recording is sound even if that library is not in it.
-        Err(error) if library.is_some() => {
+        Err(error) if !libraries.is_empty() => {
             console.remark(&error.to_string());
-            return summarise(part, folder, None, is_job, console);
+            return summarise(part, folder, Vec::new(), is_job, console);
         }
         profile => profile?,
     };
@@ -198,11 +215,15 @@ fn summarise(
     }
     console.notes(&profile.notes);
     let mut next = String::from("soprof");
-    next.extend(is_job.then_some(" --per-process"));
-    next.extend(library.map(|library| format!(" --library {}", shell_word(library))));
-    next.extend(
-        (folder != Path::new(DEFAULT_RECORDING)).then(|| format!(" {}", shell_word(folder))),
-    );
+    if is_job {
+        next += " --per-process";
+    }
+    for library in libraries {
+        next += &format!(" --library {}", shell_word(library));
+    }
+    if folder != Path::new(DEFAULT_RECORDING) {
+        next += &format!(" {}", shell_word(folder));
+    }
     console.remark(&format!(
         "Next: `{next}` for the whole report, or `{next} -o report.html` to browse it."
     ));

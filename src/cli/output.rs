@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use crate::bytes::Bytes;
 use crate::error::{Error, Result};
-use crate::input::{self, Format, folder};
+use crate::input::{self, InputKind, folder};
 use crate::{atomic, elf, report};
 
 pub fn colour_is_allowed() -> bool {
@@ -95,7 +95,7 @@ fn is_input(path: &Path, inputs: &[PathBuf]) -> bool {
     let identity = |path: &Path| path.metadata().map(|file| (file.dev(), file.ino())).ok();
     let is_data = |bytes: Bytes| {
         elf::is_elf(&bytes)
-            || input::recognise(&bytes).is_some_and(|format| format != Format::Report)
+            || input::recognise(&bytes).is_some_and(|reader| reader.kind != InputKind::SavedReport)
     };
     inputs.iter().any(|input| identity(input) == identity(path))
         || Bytes::map(path).is_ok_and(is_data)

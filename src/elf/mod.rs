@@ -3,6 +3,7 @@
 mod binary;
 mod code_map;
 mod compression;
+mod control_flow;
 mod debug_data;
 mod debug_files;
 mod dependencies;
@@ -20,6 +21,7 @@ mod unwind;
 
 pub use binary::Binary;
 pub use code_map::{Code, CodeKind};
+pub use control_flow::{Called, Candidate, ControlFlow};
 pub use debug_files::{Finder, Store, linked_debug_file, under};
 pub use dependencies::{Dependency, dependencies, is_system_path, library_folders};
 pub use dwarf::{Dwarf, SourceFrame};

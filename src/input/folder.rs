@@ -10,9 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::report::parse_versioned;
 use super::{InputError, ld_profile, stacks};
 use crate::bytes::Bytes;
-use crate::english::list;
 use crate::error::{Error, Result};
-use crate::model::{CpuTime, Note, NoteKind, RecordedObject, Recording, Scope, Source};
+use crate::model::{CpuTime, Finding, RecordedObject, Recording, Scope, Source};
 
 pub const MANIFEST: &str = "manifest.json";
 pub const OBJECTS: &str = "objects";
@@ -26,7 +25,7 @@ pub struct Manifest {
     format: String,
     version: u32,
     #[serde(flatten)]
-    pub content: Content,
+    pub recorded: Recorded,
     #[serde(default)]
     pub command: Vec<String>,
     /// `None` until the command has ended.
@@ -42,7 +41,7 @@ pub struct Manifest {
 /// `data` is a path within the manifest's folder.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "mode", rename_all = "kebab-case")]
-pub enum Content {
+pub enum Recorded {
     LdProfile { data: String },
     Stacks { data: String, frequency: u32, kernel: bool, lost_samples: u64, cut_samples: u64 },
     Ranks { job: String },
@@ -60,11 +59,11 @@ pub struct ObjectEntry {
 }
 
 impl Manifest {
-    pub fn new(content: Content, command: Vec<String>) -> Self {
+    pub fn new(recorded: Recorded, command: Vec<String>) -> Self {
         Self {
             format: FORMAT.into(),
             version: VERSION,
-            content,
+            recorded,
             command,
             cpu: None,
             objects: vec![],
@@ -74,7 +73,7 @@ impl Manifest {
 
     /// The parallel job that this is the top folder of.
     pub fn job(&self) -> Option<&str> {
-        if let Content::Ranks { job } = &self.content { Some(job) } else { None }
+        if let Recorded::Ranks { job } = &self.recorded { Some(job) } else { None }
     }
 
     pub fn read(folder: &Path) -> Result<Self> {
@@ -93,9 +92,9 @@ pub fn is_recording(folder: &Path) -> bool {
 /// Whether `file` is the manifest or the data of a recording.
 pub fn owns(file: &Path) -> bool {
     let folder = file.with_file_name("");
-    let is_data = |manifest: Manifest| match manifest.content {
-        Content::LdProfile { data } | Content::Stacks { data, .. } => file.ends_with(data),
-        Content::Ranks { .. } => false,
+    let is_data = |manifest: Manifest| match manifest.recorded {
+        Recorded::LdProfile { data } | Recorded::Stacks { data, .. } => file.ends_with(data),
+        Recorded::Ranks { .. } => false,
     };
     is_recording(&folder)
         && (file.ends_with(MANIFEST) || Manifest::read(&folder).is_ok_and(is_data))
@@ -128,15 +127,15 @@ pub fn read_part(part: &Path) -> Result<Recording> {
         let stays_inside = Path::new(name).components().all(|c| matches!(c, Component::Normal(_)));
         stays_inside.then(|| folder.join(name)).ok_or_else(|| damaged("a path leaves the folder"))
     };
-    let mut recording = match &manifest.content {
-        Content::LdProfile { .. } if manifest.objects.len() != 1 => {
+    let mut recording = match &manifest.recorded {
+        Recorded::LdProfile { .. } if manifest.objects.len() != 1 => {
             return Err(damaged("it does not name one library"));
         }
-        Content::LdProfile { data } => {
+        Recorded::LdProfile { data } => {
             let path = within(part, data)?;
             ld_profile::read(&open_data(&path)?).map_err(|error| error.at(&path))?
         }
-        &Content::Stacks {
+        &Recorded::Stacks {
             ref data,
             frequency: frequency @ 1..,
             kernel,
@@ -147,10 +146,10 @@ pub fn read_part(part: &Path) -> Result<Recording> {
             let stacks = stacks::read(&open_data(&path)?, manifest.objects.len());
             let scope = if kernel { Scope::Everything } else { Scope::UserSpace };
             Recording {
-                stacks: stacks.map_err(|error| error.at(&path))?,
+                samples: stacks.map_err(|error| error.at(&path))?,
                 lost_samples,
                 cut_samples,
-                ..Recording::new(Source::Stacks, 1.0 / f64::from(frequency), scope)
+                ..Recording::of_stacks(Source::Stacks, 1.0 / f64::from(frequency), scope)
             }
         }
         _ => return Err(damaged("it describes no data")),
@@ -158,6 +157,7 @@ pub fn read_part(part: &Path) -> Result<Recording> {
     // Ranks share their copies.
     let top =
         if is_rank(part) && !part.join(OBJECTS).exists() { part.join("..") } else { part.into() };
+    recording.objects.clear();
     for object in manifest.objects {
         let copy = object.copy.map(|copy| within(&top, &copy)).transpose()?;
         let (path, build_id) = (object.path.into(), object.build_id);
@@ -170,13 +170,7 @@ pub fn read_part(part: &Path) -> Result<Recording> {
         });
     }
     if !manifest.other_builds.is_empty() {
-        let message = format!(
-            "The command also loaded or wrote another build of the library ({}), and ld.so adds \
-             all builds to one file. Any name or count here may be wrong: record one build at a \
-             time.",
-            list(manifest.other_builds.iter(), 3)
-        );
-        recording.notes.push(Note::new(NoteKind::StaleProfile, message));
+        recording.findings.push(Finding::OtherBuildsLoaded { paths: manifest.other_builds });
     }
     recording.command = Some(manifest.command);
     recording.cpu = manifest.cpu;

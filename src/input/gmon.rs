@@ -12,11 +12,15 @@ use std::ops::Range;
 use super::InputError;
 use super::histogram::{self, Histogram};
 use crate::bytes::{Bytes, Layout};
-use crate::model::{Arc, Counting, Recording, Scope, Source};
+use crate::model::{Arc, CountSet, Counting, Recording, Region, Scope, Source};
 
 const WHAT: &str = "this gmon.out";
 const FIRST_RECORD: usize = 20;
 const BSD_VERSION: u32 = 0x0005_1879;
+
+pub fn recognise(bytes: &[u8]) -> bool {
+    bytes.starts_with(b"gmon")
+}
 
 /// The BSD layouts have no magic. They open with a range and the size of header and histogram.
 pub fn is_bsd(bytes: &[u8]) -> bool {
@@ -53,9 +57,7 @@ pub fn read(bytes: &Bytes) -> Result<Recording, InputError> {
 
 fn read_records(bytes: &Bytes, layout: Layout) -> Result<Recording, InputError> {
     let word = layout.word_size;
-    let mut recording = Recording::new(Source::Gmon, 0.01, Scope::Program(0..0));
-    recording.counting = Some(Counting::Prologue { bucket: 2 * word as u64 });
-    let mut histograms = Vec::new();
+    let (mut histograms, mut arcs) = (Vec::new(), Vec::new());
     let mut offset = FIRST_RECORD;
     while let Some(&tag) = bytes.get(offset) {
         let record = &bytes[offset + 1..];
@@ -73,7 +75,7 @@ fn read_records(bytes: &Bytes, layout: Layout) -> Result<Recording, InputError> 
                 if let (from, Some(to), 1..) =
                     (layout.word(record, 0), layout.word(record, word), count)
                 {
-                    recording.arcs.push(Arc { from, to, count: count.into() });
+                    arcs.push(Arc { from, to, count: count.into() });
                 }
                 offset + 1 + 2 * word + 4
             }
@@ -87,6 +89,10 @@ fn read_records(bytes: &Bytes, layout: Layout) -> Result<Recording, InputError> 
             }
         };
     }
+    let nowhere = Scope::Program(Region::of_sole_object(0..0));
+    let mut recording = Recording::of_histogram(Source::Gmon, 0.01, nowhere);
+    let counting = Counting::Prologue { bucket: 2 * word as u64 };
+    recording.counts.push(CountSet { object: Region::SOLE_OBJECT, counting, arcs });
     add_histograms(&mut recording, bytes, &histograms)?;
     Ok(recording)
 }
@@ -113,7 +119,7 @@ fn add_histograms(
     }
     histogram::note_full_bins(recording);
     recording.seconds_per_sample = 1.0 / f64::from(first.rate);
-    recording.scope = Scope::Program(covered);
+    recording.scope = Scope::Program(Region::of_sole_object(covered));
     Ok(())
 }
 

@@ -17,8 +17,7 @@ use rustc_hash::FxHashMap;
 use super::InputError;
 use crate::bytes::Layout;
 use crate::model::{
-    Addresses, Frame, MAX_STACK_DEPTH, Mapping, Note, NoteKind, RecordedObject, RecordedStack,
-    Recording, Scope, Source,
+    Addresses, Finding, Frame, MAX_STACK_DEPTH, Mapping, RecordedObject, Recording, Scope, Source,
 };
 
 const WHAT: &str = "this gperftools profile";
@@ -51,93 +50,74 @@ pub fn recognise(bytes: &[u8]) -> bool {
 
 /// The program that a profile was taken from, if the file is one and holds samples.
 pub fn program(bytes: &[u8]) -> Option<PathBuf> {
-    let recording = read(bytes).ok().filter(|recording| !recording.stacks.is_empty())?;
+    let recording = read(bytes).ok().filter(|recording| !recording.samples.list.is_empty())?;
     recording.objects.into_iter().next().map(|object| object.path)
 }
 
 pub fn read(bytes: &[u8]) -> Result<Recording, InputError> {
     let header = header(bytes).ok_or(InputError::Cut(WHAT, "its header"))?;
+    let seconds_per_sample = header.period as f64 / 1e6;
     let mut recording =
-        Recording::new(Source::Gperftools, header.period as f64 / 1e6, Scope::Everything);
+        Recording::of_stacks(Source::Gperftools, seconds_per_sample, Scope::Everything);
     recording.addresses = Addresses::FileOffsets;
-    let rest =
-        read_stacks(&mut recording, bytes.get(header.length..).unwrap_or_default(), header.layout)?;
+    let (stacks, text) =
+        read_stacks(bytes.get(header.length..).unwrap_or_default(), header.layout)?;
 
     // A forked child appends a whole second profile, which starts with a zero word.
-    let text = rest.unwrap_or_default();
     let (text, copy) = text.split_at(memchr::memchr(0, text).unwrap_or(text.len()));
     let whole_lines = &text[..memchr::memrchr(b'\n', text).map_or(0, |end| end + 1)];
-    place_frames(&mut recording, parse_maps(whole_lines));
+    add_samples(&mut recording, stacks, parse_maps(whole_lines));
 
-    let mut note = |kind, message: &str| recording.notes.push(Note::new(kind, message));
     if whole_lines.is_empty() || whole_lines.len() < text.len() {
-        note(
-            NoteKind::Truncated,
-            "The file is cut short, and with it the memory map that names the code. gperftools \
-             writes that only at a normal exit: let the program return from main, or use `soprof \
-             record --stacks`.",
-        );
+        recording.findings.push(Finding::MapCutShort);
     }
     if recognise(copy) {
-        note(
-            NoteKind::ForkedChild,
-            "The file holds a second profile, from a fork. A child's copy repeats the samples \
-             from before the fork, so only the first profile was read. `soprof record --stacks` \
-             follows forks.",
-        );
+        recording.findings.push(Finding::SecondProfile);
     }
     if header.period < 1_000_000 / USUAL_TICK_RATE {
         let rate = 1_000_000 / header.period;
-        let message = format!(
-            "The file states {rate} Hz, but many kernels deliver at most {USUAL_TICK_RATE} Hz. \
-             Shares hold, while the seconds may be too low: set CPUPROFILE_FREQUENCY to \
-             {USUAL_TICK_RATE} or less, or use `soprof record --stacks`."
-        );
-        note(NoteKind::HighFrequency, &message);
+        recording.findings.push(Finding::HighFrequency { rate, usual_rate: USUAL_TICK_RATE });
     }
     Ok(recording)
 }
 
-/// Gives what follows the trailer, or `None` if the file ends before one.
-fn read_stacks<'b>(
-    recording: &mut Recording,
-    mut bytes: &'b [u8],
-    layout: Layout,
-) -> Result<Option<&'b [u8]>, InputError> {
+struct RawStack {
+    /// Run-time addresses, from the innermost outward.
+    addresses: Vec<u64>,
+    samples: u64,
+}
+
+/// Also gives what follows the trailer, which is nothing if the file ends before one.
+fn read_stacks(mut bytes: &[u8], layout: Layout) -> Result<(Vec<RawStack>, &[u8]), InputError> {
     let word = layout.word_size;
+    let mut stacks: Vec<RawStack> = Vec::new();
     let mut known = FxHashMap::default();
     while let (Some(samples), Some(depth)) = (layout.word(bytes, 0), layout.word(bytes, word)) {
         if depth == 0 || depth > MAX_STACK_DEPTH as u64 {
             let cause = format!("a stack has {depth} frames, and the limit is {MAX_STACK_DEPTH}");
             return Err(InputError::Damaged(WHAT, cause));
         }
-        let Some((addresses, rest)) = bytes[2 * word..].split_at_checked(depth as usize * word)
-        else {
+        let Some((words, rest)) = bytes[2 * word..].split_at_checked(depth as usize * word) else {
             break;
         };
         bytes = rest;
         if samples == 0 {
-            return Ok(Some(rest));
+            return Ok((stacks, rest));
         }
         // A long run writes the same stacks again and again.
-        let position = *known.entry(addresses).or_insert_with(|| {
-            let addresses = addresses.chunks_exact(word).filter_map(|at| layout.word(at, 0));
-            let mut frames: Vec<_> =
-                addresses.map(|address| Frame { object: 0, address }).collect();
+        let position = *known.entry(words).or_insert_with(|| {
+            let mut addresses: Vec<_> =
+                words.chunks_exact(word).filter_map(|at| layout.word(at, 0)).collect();
             // Old versions give the interrupted instruction twice.
-            if frames.get(1) == frames.first() {
-                frames.remove(1);
+            if addresses.get(1) == addresses.first() {
+                addresses.remove(1);
             }
-            recording.stacks.push(RecordedStack { frames, samples: 0 });
-            recording.stacks.len() - 1
+            stacks.push(RawStack { addresses, samples: 0 });
+            stacks.len() - 1
         });
-        let stack = &mut recording.stacks[position];
-        stack.samples = stack.samples.saturating_add(samples);
-        if DEEPEST.contains(&stack.frames.len()) {
-            recording.cut_samples = recording.cut_samples.saturating_add(samples);
-        }
+        stacks[position].samples = stacks[position].samples.saturating_add(samples);
     }
-    Ok(None)
+    Ok((stacks, &[]))
 }
 
 struct MapLine {
@@ -203,9 +183,9 @@ fn parse_map_line(mut line: &[u8], build: &[u8]) -> Option<MapLine> {
 }
 
 /// Turns run-time addresses into offsets in files. The program is the first object.
-fn place_frames(recording: &mut Recording, mut lines: Vec<MapLine>) {
+fn add_samples(recording: &mut Recording, stacks: Vec<RawStack>, mut lines: Vec<MapLine>) {
     lines.sort_by_key(|line| line.addresses.start);
-    let unmapped = RecordedObject { path: RecordedObject::UNMAPPED.into(), ..Default::default() };
+    let unmapped = RecordedObject::named(RecordedObject::UNMAPPED);
     let mut indices = vec![None; lines.len() + 1];
     let objects = &mut recording.objects;
     let mut object_of = |line: usize| {
@@ -215,21 +195,24 @@ fn place_frames(recording: &mut Recording, mut lines: Vec<MapLine>) {
         })
     };
     object_of(0);
-    for stack in &mut recording.stacks {
-        for (depth, frame) in stack.frames.iter_mut().enumerate() {
-            // A call can be the last instruction of a mapping.
-            let within = frame.address.wrapping_sub(u64::from(depth > 0));
-            let after = lines.partition_point(|line| line.addresses.start <= within);
-            *frame = match after.checked_sub(1).filter(|&at| within < lines[at].addresses.end) {
-                Some(at) => {
-                    let distance = frame.address.wrapping_sub(lines[at].addresses.start);
-                    Frame {
-                        object: object_of(at),
-                        address: distance.wrapping_add(lines[at].offset),
-                    }
-                }
-                None => Frame { object: object_of(lines.len()), address: 0 },
-            };
+    let mut place = |(depth, &address): (usize, &u64)| {
+        // A call can be the last instruction of a mapping.
+        let within = address.wrapping_sub(u64::from(depth > 0));
+        let after = lines.partition_point(|line| line.addresses.start <= within);
+        match after.checked_sub(1).filter(|&at| within < lines[at].addresses.end) {
+            Some(at) => {
+                let distance = address.wrapping_sub(lines[at].addresses.start);
+                let offset = distance.wrapping_add(lines[at].offset);
+                Frame::Native { object: object_of(at), address: offset }
+            }
+            None => Frame::Native { object: object_of(lines.len()), address: 0 },
+        }
+    };
+    for stack in stacks {
+        let frames: Vec<_> = stack.addresses.iter().enumerate().map(&mut place).collect();
+        recording.samples.add(&frames, stack.samples);
+        if DEEPEST.contains(&frames.len()) {
+            recording.cut_samples = recording.cut_samples.saturating_add(stack.samples);
         }
     }
 }

@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use crate::bytes::{Bytes, Layout};
-use crate::model::{Bin, Note, NoteKind, Recording};
+use crate::model::{Bin, Finding, Frame, Recording, Region};
 
 /// The scale at which every bin is 4 bytes wide.
 pub const FOUR_BYTE_BINS: u64 = 1 << 15;
@@ -57,11 +57,12 @@ impl Histogram {
                 let counts = (0..STRIDE).map_while(|within| self.layout.u16(chunk, 2 * within));
                 for (within, samples) in counts.enumerate().filter(|&(_, samples)| samples > 0) {
                     let bin = (first + stride * STRIDE + within) as u64;
-                    recording.bins.push(Bin {
+                    let bin = Bin {
                         address: self.range.start.wrapping_add(start_of(bin)),
                         width: (start_of(bin + 1) - start_of(bin)).min(255) as u8,
-                        samples: samples.into(),
-                    });
+                    };
+                    let frame = Frame::Range { object: Region::SOLE_OBJECT, bin };
+                    recording.samples.add(&[frame], samples.into());
                 }
             }
             bytes.release(data);
@@ -70,11 +71,7 @@ impl Histogram {
 }
 
 pub fn note_full_bins(recording: &mut Recording) {
-    if recording.bins.iter().any(|bin| bin.samples >= NEARLY_FULL) {
-        recording.notes.push(Note::new(
-            NoteKind::BinNearWrap,
-            "A bin is close to its limit of 65,535 samples, after which it starts again at 0, so \
-             the hottest code may have lost time. Record shorter runs into separate files.",
-        ));
+    if recording.samples.list.iter().any(|sample| sample.weight >= NEARLY_FULL) {
+        recording.findings.push(Finding::BinNearWrap);
     }
 }

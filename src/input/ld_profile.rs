@@ -14,8 +14,7 @@ use rustc_hash::FxHashSet;
 use super::InputError;
 use super::histogram::{self, FOUR_BYTE_BINS, Histogram};
 use crate::bytes::{Bytes, Layout};
-use crate::english::count;
-use crate::model::{Arc, Counting, Note, NoteKind, Recording, Scope, Source};
+use crate::model::{Arc, CountSet, Counting, Finding, Recording, Region, Scope, Source};
 
 const WHAT: &str = "this LD_PROFILE file";
 const VERSION: u32 = 0x1ffff;
@@ -33,13 +32,15 @@ pub fn read(bytes: &Bytes) -> Result<Recording, InputError> {
         return Err(InputError::Cut(WHAT, "the histogram"));
     }
     let seconds_per_sample = 1.0 / f64::from(histogram.rate);
-    let scope = Scope::Library(histogram.range.clone());
-    let mut recording = Recording::new(Source::LdProfile, seconds_per_sample, scope);
-    recording.counting = Some(Counting::Plt { block: 4 * layout.word_size as u64 });
+    let scope = Scope::Library(Region::of_sole_object(histogram.range.clone()));
+    let mut recording = Recording::of_histogram(Source::LdProfile, seconds_per_sample, scope);
     histogram.add_to(&mut recording, bytes, FOUR_BYTE_BINS);
     histogram::note_full_bins(&mut recording);
-    read_arcs(&mut recording, &bytes[histogram.data.end..], layout, &histogram)?;
-    note_repeats(&mut recording);
+    let table = &bytes[histogram.data.end..];
+    let arcs = read_arcs(table, layout, &histogram, &mut recording.findings)?;
+    recording.findings.extend(repeats(&arcs));
+    let counting = Counting::Plt { block: 4 * layout.word_size as u64 };
+    recording.counts.push(CountSet { object: Region::SOLE_OBJECT, counting, arcs });
     Ok(recording)
 }
 
@@ -59,11 +60,11 @@ fn header(bytes: &[u8]) -> Result<(Layout, Histogram), InputError> {
 }
 
 fn read_arcs(
-    recording: &mut Recording,
     table: &[u8],
     layout: Layout,
     histogram: &Histogram,
-) -> Result<(), InputError> {
+    findings: &mut Vec<Finding>,
+) -> Result<Vec<Arc>, InputError> {
     let word = layout.word_size;
     let size = 2 * word + 4;
     let mut head = [0; 8];
@@ -84,55 +85,29 @@ fn read_arcs(
     let table = match (table.get(..length), table.last()) {
         (Some(whole), _) => whole,
         (None, Some(1..)) if length - table.len() <= if claimed == 0 { 7 } else { 3 } => {
-            recording.notes.push(Note::new(
-                NoteKind::Truncated,
-                "The file ends within its last number, and the missing bytes were read as zeros. \
-                 That is right if only zeros were trimmed; otherwise copy the whole file again.",
-            ));
+            findings.push(Finding::EndsWithinNumber);
             padded = [table, &[0; 7]].concat();
             &padded[..length]
         }
         _ => return Err(InputError::Cut(WHAT, "the arcs")),
     };
     let address = |offset: u64| histogram.range.start.wrapping_add(offset);
-    recording.arcs.reserve(length / size);
-    recording.arcs.extend(table[8..].chunks_exact(size).filter_map(|arc| {
+    let mut arcs = Vec::with_capacity(length / size);
+    arcs.extend(table[8..].chunks_exact(size).filter_map(|arc| {
         let (from, to) = (layout.word(arc, 0)?, layout.word(arc, word)?);
         // While the program runs, the newest arcs may not be filled in yet.
         let count = layout.u32(arc, 2 * word).filter(|&count| count > 0)?.into();
         Some(Arc { from: (from != 0).then(|| address(from)), to: address(to), count })
     }));
     if claimed > limit {
-        recording.notes.push(Note::new(
-            NoteKind::ArcTableFull,
-            format!(
-                "ld.so's table of {limit} arcs filled up and later calls were lost, so any count \
-                 may be too low. Record each run into a new file, or use `soprof record --stacks`."
-            ),
-        ));
+        findings.push(Finding::ArcTableFull { limit });
     }
-    Ok(())
+    Ok(arcs)
 }
 
-fn note_repeats(recording: &mut Recording) {
-    let mut distinct = FxHashSet::default();
-    distinct.reserve(recording.arcs.len());
-    distinct.extend(recording.arcs.iter().map(|arc| (arc.from.unwrap_or(0), arc.to)));
-    let repeats = count((recording.arcs.len() - distinct.len()) as u64, "repeated arc");
-    let message = if distinct.len() == recording.arcs.len() {
-        return;
-    } else if distinct.len() > MAX_LINKED_ARCS {
-        format!(
-            "The file has {repeats}: either several runs wrote to it, which lets ld.so count \
-             calls for the wrong function, or one run passed 65,535 arcs, which looks the same. \
-             Record each process into a new file to be sure."
-        )
-    } else {
-        format!(
-            "Several runs or processes wrote to this file ({repeats}), which lets ld.so count \
-             calls for the wrong function. Record each into a new file, as `soprof record` does, \
-             and give soprof all of them."
-        )
-    };
-    recording.notes.push(Note::new(NoteKind::RepeatedRuns, message));
+fn repeats(arcs: &[Arc]) -> Option<Finding> {
+    let distinct: FxHashSet<_> = arcs.iter().map(|arc| (arc.from.unwrap_or(0), arc.to)).collect();
+    let repeats = (arcs.len() - distinct.len()) as u64;
+    let could_be_one_run = distinct.len() > MAX_LINKED_ARCS;
+    (repeats > 0).then_some(Finding::RepeatedArcs { repeats, could_be_one_run })
 }

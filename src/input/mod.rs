@@ -13,6 +13,7 @@ use std::io;
 use std::path::Path;
 
 use flate2::read::MultiGzDecoder;
+pub use gperftools::program as gperftools_program;
 
 use crate::bytes::Bytes;
 use crate::error::{Error, Result};
@@ -20,18 +21,55 @@ use crate::model::{Profile, Recording};
 
 const GZIP: &[u8] = b"\x1f\x8b";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Format {
-    LdProfile,
-    Gmon,
-    BsdGmon,
-    Gperftools,
-    Report,
+/// Every format, in the order that they are tried.
+const READERS: [Reader; 5] = [
+    Reader {
+        kind: InputKind::OfLibrary,
+        recognise: ld_profile::recognise,
+        read: |bytes| ld_profile::read(bytes).map(Input::Recording),
+    },
+    Reader {
+        kind: InputKind::OfProgram,
+        recognise: gmon::recognise,
+        read: |bytes| gmon::read(bytes).map(Input::Recording),
+    },
+    Reader {
+        kind: InputKind::NamesItsObjects,
+        recognise: gperftools::recognise,
+        read: |bytes| gperftools::read(bytes).map(Input::Recording),
+    },
+    Reader {
+        kind: InputKind::SavedReport,
+        recognise: report::recognise,
+        read: |bytes| report::read(bytes).map(Input::SavedReport),
+    },
+    Reader { kind: InputKind::Refused, recognise: gmon::is_bsd, read: |_| Err(InputError::Bsd) },
+];
+
+#[derive(Clone, Copy)]
+pub struct Reader {
+    pub kind: InputKind,
+    /// It may be given only the first 4 KiB.
+    recognise: fn(&[u8]) -> bool,
+    pub read: fn(&Bytes) -> std::result::Result<Input, InputError>,
 }
 
-pub enum Content {
+/// What can be said of a format before a file is read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum InputKind {
+    /// The library must be given or found.
+    OfLibrary,
+    /// The program must be given or found.
+    OfProgram,
+    NamesItsObjects,
+    SavedReport,
+    /// Known only well enough to say what it is.
+    Refused,
+}
+
+pub enum Input {
     Recording(Recording),
-    Profile(Profile),
+    SavedReport(Profile),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -80,28 +118,6 @@ pub fn open(path: &Path, is_other_input: fn(&[u8]) -> bool) -> Result<Bytes> {
         .map_err(|error| Error::io("unzip", path, &error))
 }
 
-pub fn recognise(bytes: &[u8]) -> Option<Format> {
-    if ld_profile::recognise(bytes) {
-        Some(Format::LdProfile)
-    } else if bytes.starts_with(b"gmon") {
-        Some(Format::Gmon)
-    } else if gperftools::recognise(bytes) {
-        Some(Format::Gperftools)
-    } else if report::recognise(bytes) {
-        Some(Format::Report)
-    } else {
-        gmon::is_bsd(bytes).then_some(Format::BsdGmon)
-    }
+pub fn recognise(bytes: &[u8]) -> Option<Reader> {
+    READERS.into_iter().find(|reader| (reader.recognise)(bytes))
 }
-
-pub fn read(format: Format, bytes: &Bytes) -> std::result::Result<Content, InputError> {
-    Ok(Content::Recording(match format {
-        Format::LdProfile => ld_profile::read(bytes)?,
-        Format::Gmon => gmon::read(bytes)?,
-        Format::Gperftools => gperftools::read(bytes)?,
-        Format::BsdGmon => return Err(InputError::Bsd),
-        Format::Report => return report::read(bytes).map(Content::Profile),
-    }))
-}
-
-pub use gperftools::program as gperftools_program;

@@ -46,11 +46,8 @@ pub(super) fn parse_versioned<T: DeserializeOwned>(
 }
 
 pub fn read(bytes: &[u8]) -> Result<Profile, InputError> {
-    let mut profile: Profile = parse_versioned(bytes, WHAT, SCHEMA)?;
+    let profile: Profile = parse_versioned(bytes, WHAT, SCHEMA)?;
     check(&profile).map_err(|cause| InputError::Damaged(WHAT, cause.into()))?;
-    for call in profile.calls.iter_mut().filter(|call| call.weight == 0.0) {
-        call.weight = call.count.map_or(call.samples, |count| count as f64);
-    }
     Ok(profile)
 }
 
@@ -102,6 +99,15 @@ fn check(profile: &Profile) -> Result<(), &'static str> {
         }),
         "a function's lines do not add up to its self_samples",
     )?;
+    require(
+        stacks.iter().all(|stack| {
+            let lines = stack.frames.first().and_then(|&id| functions[id].lines.as_ref());
+            stack.line_index.is_none_or(|at| lines.is_some_and(|all| (at as usize) < all.len()))
+        }),
+        "a stack's line_index leads nowhere",
+    )?;
+    let by_object = sum(&mut profile.objects.iter().filter_map(|object| object.omitted_samples));
+    require(by_object <= profile.omitted_samples.into(), "objects omit more than the report does")?;
     require(
         stacks.iter().all(|stack| (1..=MAX_STACK_DEPTH).contains(&stack.frames.len()))
             && (stacks.is_empty() || sum(&mut stacks.iter().map(|stack| stack.samples)) == own),

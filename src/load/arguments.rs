@@ -8,7 +8,7 @@ use crate::bytes::Bytes;
 use crate::elf::{Binary, Finder, is_elf};
 use crate::english::count;
 use crate::error::{Error, Result};
-use crate::input::{self, Content, Format, folder};
+use crate::input::{self, Input, InputKind, Reader, folder};
 
 /// With more inputs than this, each is closed between looking at it and reading it.
 const MOST_KEPT_OPEN: usize = 4;
@@ -16,24 +16,28 @@ const MOST_KEPT_OPEN: usize = 4;
 pub struct DataFile {
     pub path: PathBuf,
     /// `None` for a recording folder.
-    format: Option<Format>,
+    reader: Option<Reader>,
     bytes: Option<Bytes>,
 }
 
 impl DataFile {
-    pub fn read(&self) -> Result<Content> {
-        let Some(format) = self.format else {
-            return folder::read_part(&self.path).map(Content::Recording);
+    pub fn read(&self) -> Result<Input> {
+        let Some(reader) = self.reader else {
+            return folder::read_part(&self.path).map(Input::Recording);
         };
         match &self.bytes {
-            Some(bytes) => input::read(format, bytes),
-            None => input::read(format, &input::open(&self.path, is_elf)?),
+            Some(bytes) => (reader.read)(bytes),
+            None => (reader.read)(&input::open(&self.path, is_elf)?),
         }
         .map_err(|error| error.at(&self.path))
     }
 
-    fn needs_object(&self) -> bool {
-        matches!(self.format, Some(Format::LdProfile | Format::Gmon))
+    pub fn kind(&self) -> InputKind {
+        self.reader.map_or(InputKind::NamesItsObjects, |reader| reader.kind)
+    }
+
+    pub fn needs_object(&self) -> bool {
+        matches!(self.kind(), InputKind::OfLibrary | InputKind::OfProgram)
     }
 }
 
@@ -92,8 +96,8 @@ impl Sorter<'_, '_> {
         if is_elf(&bytes) {
             let object = Binary::new(path, self.finder.store.hold(bytes), self.finder);
             self.found.objects.push(object.map_err(|error| error.at(path))?);
-        } else if let Some(format) = input::recognise(&bytes) {
-            self.add_data(path, format, bytes);
+        } else if let Some(reader) = input::recognise(&bytes) {
+            self.add_data(path, reader, bytes);
         } else {
             let problem = if bytes.is_empty() { Problem::Empty } else { Problem::Unknown(bytes) };
             self.problems.push((path.to_owned(), problem));
@@ -101,13 +105,13 @@ impl Sorter<'_, '_> {
         Ok(())
     }
 
-    fn add_data(&mut self, path: &Path, format: Format, bytes: Bytes) {
+    fn add_data(&mut self, path: &Path, reader: Reader, bytes: Bytes) {
         // A pipe cannot be opened again.
         let keep =
             self.found.data.len() < MOST_KEPT_OPEN || path == Path::new("-") || !path.is_file();
         self.found.data.push(DataFile {
             path: path.to_owned(),
-            format: Some(format),
+            reader: Some(reader),
             bytes: keep.then_some(bytes),
         });
     }
@@ -116,7 +120,7 @@ impl Sorter<'_, '_> {
     fn add_folder(&mut self, path: &Path) -> Result<()> {
         if folder::is_recording(path) {
             let parts = folder::parts(path)?.into_iter();
-            self.found.data.extend(parts.map(|path| DataFile { path, format: None, bytes: None }));
+            self.found.data.extend(parts.map(|path| DataFile { path, reader: None, bytes: None }));
             return Ok(());
         }
         let entries = fs::read_dir(path).map_err(|error| Error::io("read", path, &error))?;
@@ -126,14 +130,14 @@ impl Sorter<'_, '_> {
         let (known, mut empty) = (self.found.data.len(), Vec::new());
         for file in files {
             let bytes = input::open(&file, |_| false)?;
-            match input::recognise(&bytes)
-                .filter(|format| !matches!(format, Format::Report | Format::BsdGmon))
-            {
+            match input::recognise(&bytes).filter(|reader| {
+                !matches!(reader.kind, InputKind::SavedReport | InputKind::Refused)
+            }) {
                 // gprof's sum of the other files would count them all twice.
                 Some(_) if file.ends_with("gmon.sum") => {
                     self.observer.tried(&file, "passed over: a sum")
                 }
-                Some(format) => self.add_data(&file, format, bytes),
+                Some(reader) => self.add_data(&file, reader, bytes),
                 None if bytes.is_empty() => empty.push(file),
                 None => self.observer.tried(&file, "passed over: not a profile"),
             }
@@ -207,8 +211,7 @@ impl Sorter<'_, '_> {
             [_] => Ok(()),
             [first, second, ..] => Err(guidance::two_objects(&first.path, &second.path)),
             [] => {
-                let (path, is_library) =
-                    (file.path.clone(), file.format == Some(Format::LdProfile));
+                let (path, is_library) = (file.path.clone(), file.kind() == InputKind::OfLibrary);
                 let found = search::object_of(&path, is_library, self.finder);
                 let found = found.ok_or_else(|| guidance::no_object(&path, is_library))?;
                 self.observer

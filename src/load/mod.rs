@@ -8,11 +8,11 @@ mod search;
 
 use std::path::{Path, PathBuf};
 
-use crate::analysis::{self, Analysis, Detail, Located, Sum};
-use crate::elf::{Binary, Finder, Store};
+use crate::analysis::{self, Lines, Located, Merger, Options};
+use crate::elf::{Finder, Store};
 use crate::error::{Error, Result};
-use crate::input::Content;
-use crate::model::{Profile, Recording};
+use crate::input::{Input, InputKind};
+use crate::model::{Profile, RecordedObject};
 use arguments::{Arguments, DataFile};
 
 /// Where `soprof record` leaves its recording, and where a report looks for one.
@@ -24,8 +24,7 @@ pub struct Request {
     pub debug_dirs: Vec<PathBuf>,
     pub sysroot: Option<PathBuf>,
     pub debuginfod: bool,
-    pub per_process: bool,
-    pub detail: Detail,
+    pub options: Options,
 }
 
 /// Hears what happens on the way.
@@ -50,72 +49,84 @@ pub fn load(request: &Request, observer: &dyn Observer) -> Result<Profile> {
         debuginfod: request.debuginfod,
         log: &|path, outcome| observer.tried(path, outcome),
     };
-    let Arguments { mut objects, data } = arguments::sort(&request.inputs, &finder, observer)?;
-    let steps = data.len() * if request.per_process { 2 } else { 1 };
+    let Arguments { objects: given, data } = arguments::sort(&request.inputs, &finder, observer)?;
+    let options = &request.options;
+    refuse_mixture(&data)?;
 
-    let mut sum = Sum::default();
+    let mut merger = Merger::new(options.per_process);
+    let mut reports = Vec::new();
     for (done, file) in data.iter().enumerate() {
-        observer.progress(done, steps);
+        observer.progress(done, data.len());
         match file.read()? {
-            Content::Recording(recording) => {
-                sum.add(&file.path, fitted(recording, file, objects.first())?)?
-            }
-            Content::Profile(saved) if data.len() == 1 => {
-                return from_saved(saved, file, request, observer);
-            }
-            Content::Profile(_) => {
-                return Err(Error::file(
-                    &file.path,
-                    "a JSON report cannot be added to other inputs",
-                )
-                .advise(
-                    "Give the recordings that it was made from, or compare with `soprof diff`.",
-                ));
+            Input::SavedReport(profile) => reports.push((file.path.clone(), profile)),
+            Input::Recording(mut recording) => {
+                if let Some(binary) = given.first().filter(|_| file.needs_object()) {
+                    recording = analysis::check_range(recording, &file.path, binary)?;
+                }
+                merger.add(&file.path, recording)?;
             }
         }
     }
-    let recording = sum.finish().ok_or_else(|| Error::new("there is no profile to read"))?;
-    let located = match recording.objects.is_empty() {
-        true => objects.drain(..).map(|object| Located::Found(Box::new(object))).collect(),
-        false => objects::locate(&recording, &data[0].path, objects, &finder, observer),
+    let Some(recording) = merger.finish() else { return from_saved(reports, options, observer) };
+    if options.per_process && matches!(&recording.tasks[..], [only] if only.pid.is_none()) {
+        observer.remark(&format!(
+            "{} does not tell its processes apart. `soprof record --stacks` does, and so does \
+             one profile for each.",
+            data[0].path.display()
+        ));
+    }
+    let located = match recording.objects.iter().any(RecordedObject::is_given) {
+        true => given.into_iter().map(|binary| Located::Found(Box::new(binary))).collect(),
+        false => objects::locate(&recording, &data[0].path, given, &finder, observer),
     };
-    let mut analysis = Analysis::new(&recording, &located, &request.detail)?;
-    for (done, file) in (data.len()..steps).zip(&data) {
-        observer.progress(done, steps);
-        if let Content::Recording(input) = file.read()? {
-            let input = fitted(input, file, located.first().and_then(Located::get))?;
-            analysis.add_to_spread(file.path.display().to_string(), &input);
-        }
-    }
-    Ok(analysis.finish())
+    analysis::analyse(&recording, &located, options)
 }
 
-/// A file that names no object must suit the one that was given.
-fn fitted(mut recording: Recording, file: &DataFile, given: Option<&Binary>) -> Result<Recording> {
-    if let Some(object) = given.filter(|_| recording.objects.is_empty()) {
-        analysis::fit(&mut recording, &file.path, object)?;
+/// A saved report has names where a recording has addresses.
+fn refuse_mixture(data: &[DataFile]) -> Result<()> {
+    let is_saved = |file: &&DataFile| file.kind() == InputKind::SavedReport;
+    match (data.iter().find(is_saved), data.iter().find(|file| !is_saved(file))) {
+        (Some(saved), Some(other)) => {
+            let other = other.path.display();
+            Err(Error::file(&saved.path, format!("a JSON report cannot be added to {other}"))
+                .advise("Save that as a JSON report too, or compare them with `soprof diff`."))
+        }
+        _ => Ok(()),
     }
-    Ok(recording)
 }
 
 fn from_saved(
-    saved: Profile,
-    file: &DataFile,
-    request: &Request,
+    reports: Vec<(PathBuf, Profile)>,
+    options: &Options,
     observer: &dyn Observer,
 ) -> Result<Profile> {
-    let detail = &request.detail;
-    let lacks_lines = saved.functions.iter().all(|function| function.lines.is_none());
-    let lacking = [
-        ("--line", detail.lines == analysis::Lines::Wanted && lacks_lines),
-        ("--inlines", detail.inlines),
-        ("--per-process", request.per_process && saved.inputs.is_empty()),
-    ];
-    for (option, _) in lacking.into_iter().filter(|&(_, is_lacking)| is_lacking) {
-        let path = file.path.display();
-        observer.remark(&format!(
-            "{path} is a saved report, so {option} counts only if it was given then."
-        ));
+    let is_alone = reports.len() == 1;
+    for (path, saved) in &reports {
+        let lacks_lines = saved.functions.iter().all(|function| function.lines.is_none());
+        let had_debug_data = saved.functions.iter().any(|function| function.file.is_some());
+        let misses_lines = match options.lines {
+            Lines::No => false,
+            Lines::WhereKnown => lacks_lines && had_debug_data,
+            Lines::Wanted => lacks_lines,
+        };
+        let lacking = [
+            ("--line", misses_lines),
+            ("--inlines", options.inlines),
+            ("--per-process", options.per_process && is_alone && saved.processes.is_empty()),
+        ];
+        let path = path.display();
+        for (option, _) in lacking.into_iter().filter(|&(_, is_lacking)| is_lacking) {
+            observer.remark(&format!(
+                "{path} is a saved report, so {option} counts only if it was given then."
+            ));
+        }
+        if is_alone && !saved.processes.is_empty() && options.narrowing.selects_samples() {
+            observer.remark(&format!(
+                "The figures by process in {path} cannot be narrowed. Give the recording for those."
+            ));
+        }
     }
-    analysis::reshape(saved, detail)
+    // Each of several reports is a process, but one alone has only the spread that it states.
+    let options = Options { per_process: options.per_process && !is_alone, ..options.clone() };
+    analysis::analyse_saved(reports, &options)
 }

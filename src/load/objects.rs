@@ -24,7 +24,7 @@ pub fn locate<'a>(
     let located = (0..recording.objects.len()).map(|index| search.find(index)).collect::<Vec<_>>();
     for unused in search.given {
         let is_same = |object: &Binary| object.file.bytes == unused.file.bytes;
-        if !located.iter().filter_map(Located::get).any(is_same) {
+        if !located.iter().filter_map(Located::binary).any(is_same) {
             let path = unused.path.display();
             observer.remark(&format!(
                 "{path} was passed over: it is not among the files that the profile names, or is \
@@ -96,7 +96,8 @@ impl<'a> Search<'_, 'a> {
             return Err(doubt.into());
         }
         let recorded = &self.recording.objects[index];
-        (object.path, object.built) = (recorded.path.clone(), recorded.modified);
+        object.path = recorded.path.clone();
+        object.built = recorded.modified;
         Ok(object)
     }
 

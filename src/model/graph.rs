@@ -1,8 +1,8 @@
-//! Two tools for walking a call graph: finding a function's calls, and splitting whole samples.
+//! Tools for walking a call graph: finding a function's calls, and sharing samples out.
 
-use super::{Call, FunctionId, Profile};
+use super::{FunctionId, Profile};
 
-/// For each function, the positions of some calls in [`Profile::calls`].
+/// For each function, the positions of some calls in a list of them.
 pub struct CallIndex {
     starts: Vec<u32>,
     calls: Vec<u32>,
@@ -11,18 +11,18 @@ pub struct CallIndex {
 impl CallIndex {
     /// The calls that each function makes.
     pub fn by_caller(profile: &Profile) -> Self {
-        Self::new(profile, |call| call.caller)
+        Self::new(profile.functions.len(), &profile.calls, |call| call.caller)
     }
 
     /// The calls that each function receives.
     pub fn by_callee(profile: &Profile) -> Self {
-        Self::new(profile, |call| Some(call.callee))
+        Self::new(profile.functions.len(), &profile.calls, |call| Some(call.callee))
     }
 
-    /// Files each call under the function that `key` gives, if any.
-    pub fn new(profile: &Profile, key: impl Fn(&Call) -> Option<FunctionId>) -> Self {
-        let mut starts = vec![0; profile.functions.len() + 1];
-        for id in profile.calls.iter().filter_map(&key) {
+    /// Files each of `all` under the one of so many `functions` that `key` gives, if any.
+    pub fn new<C>(functions: usize, all: &[C], key: impl Fn(&C) -> Option<FunctionId>) -> Self {
+        let mut starts = vec![0; functions + 1];
+        for id in all.iter().filter_map(&key) {
             starts[id] += 1;
         }
         let mut total = 0;
@@ -31,7 +31,7 @@ impl CallIndex {
             *start = total;
         }
         let mut calls = vec![0; total as usize];
-        for (position, call) in profile.calls.iter().enumerate().rev() {
+        for (position, call) in all.iter().enumerate().rev() {
             if let Some(id) = key(call) {
                 starts[id] -= 1;
                 calls[starts[id] as usize] = position as u32;
@@ -44,6 +44,11 @@ impl CallIndex {
         let range = self.starts[id] as usize..self.starts[id.index() + 1] as usize;
         self.calls[range].iter().map(|&position| position as usize)
     }
+}
+
+/// `part` of `whole`, and 0 of nothing.
+pub fn fraction(part: f64, whole: f64) -> f64 {
+    if whole > 0.0 { part / whole } else { 0.0 }
 }
 
 /// Splits `samples` into whole numbers in proportion to `weights`, losing none.

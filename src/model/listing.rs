@@ -8,7 +8,7 @@ pub struct Listing {
     pub files: Vec<SourceFile>,
     pub instructions: Vec<InstructionRow>,
     /// Why something is missing or doubtful.
-    pub remarks: Vec<String>,
+    pub remarks: Vec<Remark>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -35,4 +35,42 @@ pub struct InstructionRow {
     pub shares_bin: bool,
     /// `file:line`, where that changes.
     pub location: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(into = "String")]
+pub enum Remark {
+    NoLineNumbers { object: String },
+    SamplesWithoutLine(u64),
+    SourceIsNewer { path: String, object: String },
+    SourceNotFound { path: String },
+    UnknownCode,
+    UnknownMachine,
+    WideBins,
+}
+
+impl From<Remark> for String {
+    fn from(remark: Remark) -> Self {
+        match remark {
+            Remark::NoLineNumbers { object } => format!(
+                "{object} has no line numbers for this code. Build it with -g, or install its \
+                 debug package."
+            ),
+            Remark::SamplesWithoutLine(samples) => format!("Samples without a line: {samples}."),
+            Remark::SourceIsNewer { path, object } => {
+                format!("{path} is newer than {object}, so its lines may have moved.")
+            }
+            Remark::SourceNotFound { path } => format!(
+                "The source file {path} was not found. Say where it is with --source-map OLD=NEW."
+            ),
+            Remark::UnknownCode => "The code behind this row is not known.".into(),
+            Remark::UnknownMachine => {
+                "Instructions are shown for x86-64, i386 and AArch64 only.".into()
+            }
+            Remark::WideBins => "Samples are kept in bins of 4 bytes, and a bin can span several \
+                                 instructions. Its samples stand at the first, and those marked \" \
+                                 may have taken any of them."
+                .into(),
+        }
+    }
 }

@@ -1,21 +1,25 @@
-//! Plain data. A [`Recording`] holds addresses; a [`Profile`] holds names.
+//! Plain data. A [`Recording`] holds addresses; a [`Profile`] holds names and figures.
 
+mod call;
 mod diff;
+mod finding;
 mod graph;
 mod listing;
-mod note;
 mod profile;
 mod recording;
+mod samples;
 
+pub use call::{Call, CallRole, Origin};
 pub use diff::{Change, Diff, Figures, Presence};
-pub use graph::{CallIndex, apportion};
-pub use listing::{InstructionRow, Listing, SourceFile, SourceRow};
-pub use note::{Note, NoteKind};
+pub use finding::{Examples, Finding, NoteKind, Share, Unlikeness};
+pub use graph::{CallIndex, apportion, fraction};
+pub use listing::{InstructionRow, Listing, Remark, SourceFile, SourceRow};
 pub use profile::{
-    Call, Doubt, Function, FunctionId, FunctionKind, Inclusive, Input, LineSamples, Object, Origin,
-    Profile, SCHEMA, Source, Spot, Spread, Stack,
+    Doubt, Function, FunctionId, FunctionKind, Inclusive, LineSamples, Note, Object, ProcessTotal,
+    Profile, SCHEMA, Source, Spread, Stack,
 };
 pub use recording::{
-    Addresses, Arc, Bin, Counting, CpuTime, Frame, MAX_STACK_DEPTH, Mapping, RecordedObject,
-    RecordedStack, Recording, Scope,
+    Addresses, Arc, Bin, CountSet, Counting, CpuTime, Frame, MAX_STACK_DEPTH, Mapping,
+    RecordedObject, Recording, Region, Scope, Task,
 };
+pub use samples::{Sample, Samples, StackId};

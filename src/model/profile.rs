@@ -1,11 +1,11 @@
-//! What every report is made from. Serialised, it is the JSON report.
+//! The finished figures that every report is made from. Serialised, they are the JSON report.
 
 use std::borrow::Cow;
 use std::ops::{Index, IndexMut};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Listing, Note};
+use super::{Call, Listing};
 use crate::english::percent;
 use crate::escape::printable;
 use crate::paths::base_name;
@@ -45,9 +45,9 @@ pub struct Profile {
     pub notes: Vec<Note>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) stacks: Vec<Stack>,
-    /// Filled in if the spread over the inputs was asked for.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub(crate) inputs: Vec<Input>,
+    /// Filled in if the spread over the processes was asked for.
+    #[serde(rename = "inputs", default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) processes: Vec<ProcessTotal>,
 }
 
 impl Profile {
@@ -119,6 +119,9 @@ pub struct Object {
     pub path: String,
     /// Its build ID, in hexadecimal.
     pub build_id: Option<String>,
+    /// The own samples of its rows that `--top` left out, if it left out any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) omitted_samples: Option<u64>,
 }
 
 /// Indexes [`Profile::functions`].
@@ -246,6 +249,8 @@ pub enum FunctionKind {
     Inlined,
     /// Whatever is left.
     Unknown,
+    /// Stands in a stack for frames that `--top` left out. It has no time of its own.
+    Omitted,
 }
 
 /// Why one function's call count is marked.
@@ -256,61 +261,17 @@ pub enum Doubt {
     SharedCounter,
 }
 
-/// An edge of the call graph.
+/// A limit of the data, with its cause and its cure. A profile has at most one of each kind.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Call {
-    /// `None` stands for all callers outside the library.
-    pub caller: Option<FunctionId>,
-    /// The function called.
-    pub callee: FunctionId,
-    /// How the call is known.
-    pub origin: Origin,
-    /// The number of calls, where they were counted.
-    pub count: Option<u64>,
-    /// The part of the callee's total that this caller is charged.
-    pub samples: f64,
-    /// Callers share a callee's time in proportion to this. It is 0 for a possible caller.
+pub struct Note {
+    /// A stable name, such as `few-samples`.
+    pub kind: String,
+    /// A sentence or two for the reader.
+    pub message: String,
+    /// The rows that it concerns.
     #[serde(default)]
-    pub(crate) weight: f64,
-    /// The line of a call site, in the caller's file.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) line: Option<u32>,
-}
-
-impl Call {
-    pub(crate) fn new(
-        caller: Option<FunctionId>,
-        callee: FunctionId,
-        origin: Origin,
-        weight: f64,
-    ) -> Self {
-        Self { caller, callee, origin, count: None, samples: 0.0, weight, line: None }
-    }
-
-    /// The caller could have made this call, but nothing shows that it did.
-    pub(crate) fn is_only_possible(&self) -> bool {
-        self.origin == Origin::Inferred && self.weight == 0.0
-    }
-
-    pub(crate) fn is_recursive(&self) -> bool {
-        self.caller == Some(self.callee)
-    }
-}
-
-/// How a call is known.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum Origin {
-    /// The recorder counted it.
-    Counted,
-    /// The recorder counted it for the caller's caller, and the machine code shows the jump.
-    Tail,
-    /// The machine code shows it.
-    Inferred,
-    /// Samples show it.
-    Sampled,
+    pub functions: Vec<FunctionId>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -318,19 +279,9 @@ pub struct Stack {
     /// Innermost first.
     pub frames: Vec<FunctionId>,
     pub samples: u64,
-    /// Where the samples fell, if that is in the innermost function's own code.
-    #[serde(skip)]
-    pub spot: Option<Spot>,
     /// An index into the innermost function's `lines`.
-    #[serde(skip)]
-    pub line: Option<u32>,
-}
-
-/// The sampled instruction starts within these bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Spot {
-    pub address: u64,
-    pub width: u8,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub line_index: Option<u32>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -341,17 +292,20 @@ pub struct LineSamples {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Input {
+pub struct ProcessTotal {
     pub name: String,
+    /// `None` for an input that does not tell its processes apart.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pid: Option<u32>,
     pub samples: u64,
 }
 
-/// A function's own samples over the inputs.
+/// A function's own samples over the processes.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Spread {
     pub min: u64,
     pub mean: f64,
     pub max: u64,
-    /// The name of the input that had `max`.
+    /// The name of the process that had `max`.
     pub worst: String,
 }

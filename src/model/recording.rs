@@ -6,28 +6,27 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Note, Source};
+use super::{Finding, Inclusive, Samples, Source};
 
 /// The deepest stack that an input may hold. Recorders stop at a few thousand frames.
 pub const MAX_STACK_DEPTH: usize = 1 << 16;
 
 /// One profile file, or the sum of several. It states how it was taken, so that analysis never
-/// asks for its format.
+/// asks for its format. Samples give time and arcs give counts, and it may hold both.
 #[derive(Clone, Debug)]
 pub struct Recording {
     pub source: Source,
     pub seconds_per_sample: f64,
     pub scope: Scope,
     pub addresses: Addresses,
-    /// How `arcs` were taken, if the recorder counts calls at all.
-    pub counting: Option<Counting>,
-    /// Empty if the file does not name its object. Bins and arcs belong to the first object.
+    /// `Measured` if each sample comes with its callers.
+    pub inclusive: Inclusive,
     pub objects: Vec<RecordedObject>,
-    pub bins: Vec<Bin>,
-    pub arcs: Vec<Arc>,
-    pub stacks: Vec<RecordedStack>,
+    pub tasks: Vec<Task>,
+    pub samples: Samples<Frame>,
+    pub counts: Vec<CountSet>,
     /// What the reader found wrong with the file.
-    pub notes: Vec<Note>,
+    pub findings: Vec<Finding>,
     pub command: Option<Vec<String>>,
     pub cpu: Option<CpuTime>,
     /// Samples that were taken but never reached the recorder.
@@ -37,18 +36,19 @@ pub struct Recording {
 }
 
 impl Recording {
-    pub fn new(source: Source, seconds_per_sample: f64, scope: Scope) -> Self {
+    /// For stacks, all from one task of which nothing is known.
+    pub fn of_stacks(source: Source, seconds_per_sample: f64, scope: Scope) -> Self {
         Self {
             source,
             seconds_per_sample,
             scope,
             addresses: Addresses::Elf,
-            counting: None,
+            inclusive: Inclusive::Measured,
             objects: Vec::new(),
-            bins: Vec::new(),
-            arcs: Vec::new(),
-            stacks: Vec::new(),
-            notes: Vec::new(),
+            tasks: vec![Task::default()],
+            samples: Samples::default(),
+            counts: Vec::new(),
+            findings: Vec::new(),
             command: None,
             cpu: None,
             lost_samples: 0,
@@ -56,25 +56,69 @@ impl Recording {
         }
     }
 
-    /// `None` if the sum is too large to be real.
-    pub fn total_samples(&self) -> Option<u64> {
-        let in_stacks = self.stacks.iter().map(|stack| stack.samples);
-        let mut samples = self.bins.iter().map(|bin| bin.samples).chain(in_stacks);
-        samples.try_fold(0, u64::checked_add).filter(|&total| total <= super::Profile::MAX_COUNT)
+    /// For a histogram of one object, [`Region::SOLE_OBJECT`], which the file does not name.
+    pub fn of_histogram(source: Source, seconds_per_sample: f64, scope: Scope) -> Self {
+        Self {
+            inclusive: Inclusive::Estimated,
+            objects: vec![RecordedObject::named(RecordedObject::GIVEN)],
+            ..Self::of_stacks(source, seconds_per_sample, scope)
+        }
     }
+}
+
+/// A thread. Where a recorder does not tell threads or processes apart, it is all of them.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Task {
+    /// The file or folder that it is from, once several are merged.
+    #[serde(skip)]
+    pub input: String,
+    pub pid: Option<u32>,
+    pub tid: Option<u32>,
+    pub name: Option<String>,
 }
 
 /// Where samples could fall. Time spent elsewhere left no trace.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Scope {
     /// One library's executable segments, rounded out to pages.
-    Library(Range<u64>),
+    Library(Region),
     /// A program's own code.
-    Program(Range<u64>),
+    Program(Region),
     /// Every object in the process, but not the kernel.
     UserSpace,
     /// All CPU time.
     Everything,
+}
+
+impl Scope {
+    pub fn region(&self) -> Option<&Region> {
+        match self {
+            Self::Library(region) | Self::Program(region) => Some(region),
+            Self::UserSpace | Self::Everything => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Region {
+    pub object: u32,
+    pub addresses: Range<u64>,
+}
+
+impl Region {
+    pub const SOLE_OBJECT: u32 = 0;
+
+    pub fn of_sole_object(addresses: Range<u64>) -> Self {
+        Self { object: Self::SOLE_OBJECT, addresses }
+    }
+}
+
+/// The calls into one object's functions.
+#[derive(Clone, Debug)]
+pub struct CountSet {
+    pub object: u32,
+    pub counting: Counting,
+    pub arcs: Vec<Arc>,
 }
 
 /// What a frame's address is relative to.
@@ -111,6 +155,16 @@ impl RecordedObject {
     /// Stands for addresses in no file, such as those of code made at run time.
     pub const UNMAPPED: &str = "[unmapped]";
     pub const KERNEL: &str = "[kernel]";
+    /// Stands for the file that the user gives, where a profile names none.
+    pub const GIVEN: &str = "[given]";
+
+    pub fn named(path: impl Into<PathBuf>) -> Self {
+        Self { path: path.into(), ..Self::default() }
+    }
+
+    pub fn is_given(&self) -> bool {
+        self.path.as_os_str() == Self::GIVEN
+    }
 
     pub fn is_file(&self) -> bool {
         !self.path.as_os_str().as_encoded_bytes().starts_with(b"[")
@@ -126,15 +180,20 @@ pub struct Mapping {
     pub deleted: bool,
 }
 
-/// Samples somewhere within `width` bytes.
-#[derive(Clone, Copy, Debug)]
+/// The sampled instruction starts somewhere within `width` bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Bin {
     pub address: u64,
     pub width: u8,
-    pub samples: u64,
 }
 
-#[derive(Clone, Copy, Debug)]
+impl Bin {
+    pub fn addresses(self) -> Range<u64> {
+        self.address..self.address.saturating_add(self.width.into())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Arc {
     /// A return address, or `None` for a caller outside the object.
     pub from: Option<u64>,
@@ -142,22 +201,29 @@ pub struct Arc {
     pub count: u64,
 }
 
+/// `object` is an index into [`Recording::objects`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Frame {
-    /// An index into [`Recording::objects`].
-    pub object: u32,
-    pub address: u64,
+pub enum Frame {
+    /// The interrupted instruction if it is innermost or follows a signal, else a return address.
+    Native { object: u32, address: u64 },
+    /// A histogram knows no more than this.
+    Range { object: u32, bin: Bin },
 }
 
-#[derive(Clone, Debug)]
-pub struct RecordedStack {
-    /// The interrupted instruction, then return addresses. Never empty.
-    pub frames: Vec<Frame>,
-    pub samples: u64,
+impl Frame {
+    /// The same place, with the object's index in another list of objects.
+    pub fn renumbered(self, indices: &[u32]) -> Self {
+        match self {
+            Self::Native { object, address } => {
+                Self::Native { object: indices[object as usize], address }
+            }
+            Self::Range { object, bin } => Self::Range { object: indices[object as usize], bin },
+        }
+    }
 }
 
 /// CPU seconds, as the kernel accounted them.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct CpuTime {
     pub user: f64,
     pub system: f64,

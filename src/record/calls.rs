@@ -15,7 +15,7 @@ use crate::bytes::Bytes;
 use crate::elf::{ElfFile, under};
 use crate::error::{Error, Result};
 use crate::escape::shell_word;
-use crate::input::folder::{Content, Manifest, ObjectEntry};
+use crate::input::folder::{Manifest, ObjectEntry, Recorded};
 use crate::paths::file_name;
 
 const MOST_LISTED: usize = 40;
@@ -28,7 +28,7 @@ pub fn run(program: &Program, library: &Library, folder: &Folder) -> Result<Run>
     let data = without_climbs(&data);
     // Written first, so that the recording can be read even if soprof itself is killed.
     let mut manifest = Manifest::new(
-        Content::LdProfile { data: data.display().to_string() },
+        Recorded::LdProfile { data: data.display().to_string() },
         program.command_line(),
     );
     manifest.objects.extend(library.path.as_deref().map(|path| keep(folder, path)).transpose()?);
@@ -98,7 +98,7 @@ fn save(
     let name = file_name(data).into_owned();
     fs::rename(folder.path(data), folder.path(&name))
         .map_err(|error| Error::io("move", &folder.path(data), &error))?;
-    manifest.content = Content::LdProfile { data: name };
+    manifest.recorded = Recorded::LdProfile { data: name };
     folder.write_manifest(&manifest)?;
     let _ = fs::remove_dir_all(folder.path(SCRATCH));
     Ok(())

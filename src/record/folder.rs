@@ -12,7 +12,7 @@ use crate::bytes::Bytes;
 use crate::elf::{ElfFile, is_system_path, linked_debug_file};
 use crate::error::{Error, Result};
 use crate::input::folder::{
-    Content, MANIFEST, Manifest, OBJECTS, ObjectEntry, RANK_PREFIX, is_recording,
+    MANIFEST, Manifest, OBJECTS, ObjectEntry, RANK_PREFIX, Recorded, is_recording,
 };
 use crate::paths::file_name;
 
@@ -148,10 +148,10 @@ fn publish(top: &Path, job: Option<&Job>) -> io::Result<bool> {
     let draft =
         tempfile::Builder::new().prefix(".soprof-").permissions(permissions).tempdir_in(parent);
     let draft = draft.map_err(|error| io::Error::from(error.kind()))?;
-    let content = Content::Ranks { job: job.map(|job| job.id.clone()).unwrap_or_default() };
+    let recorded = Recorded::Ranks { job: job.map(|job| job.id.clone()).unwrap_or_default() };
     write_manifest(
         &mut File::create(draft.path().join(MANIFEST))?,
-        &Manifest::new(content, Vec::new()),
+        &Manifest::new(recorded, Vec::new()),
     )?;
     match fs::rename(draft.path(), top) {
         Ok(()) => {

@@ -40,7 +40,9 @@ fn write_function(
         profile.seconds(own),
         profile.percent(own)
     ))?;
-    listing.remarks.iter().try_for_each(|remark| out.line(&printable(remark)))?;
+    for remark in &listing.remarks {
+        out.line(&printable(&String::from(remark.clone())))?;
+    }
     for file in &listing.files {
         out.end()?;
         out.style(DIM).text(" samples       %    line  ").line(&printable(&file.path))?;

@@ -37,7 +37,7 @@ fn write_rows(
         "calls",
         "calls_exact",
     ];
-    if !profile.inputs.is_empty() {
+    if !profile.processes.is_empty() {
         header.extend(["min_samples", "mean_samples", "max_samples", "worst_input"]);
     }
     out.write_record(&header)?;

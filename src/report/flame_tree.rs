@@ -1,10 +1,10 @@
 //! Stacks merged into the boxes of a flame graph.
 
-use super::stacks::{self, Frame};
+use super::call_paths::{self, Step};
 use crate::model::Profile;
 
 pub struct FlameBox {
-    pub frame: Frame,
+    pub frame: Step,
     pub depth: usize,
     /// The samples to the left of it.
     pub offset: u64,
@@ -16,7 +16,7 @@ pub fn boxes(profile: &Profile) -> Vec<FlameBox> {
     let mut boxes: Vec<FlameBox> = Vec::new();
     let mut open: Vec<usize> = Vec::new();
     let mut offset = 0;
-    for stack in stacks::of(profile) {
+    for stack in call_paths::of(profile) {
         let shared = open
             .iter()
             .zip(&stack.frames)

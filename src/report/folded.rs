@@ -2,13 +2,13 @@
 
 use std::io::{self, Write};
 
+use super::call_paths;
 use super::columns::Columns;
-use super::stacks;
 use crate::model::Profile;
 
 pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     let mut out = Columns::new(out, false);
-    for same in stacks::of(profile).chunk_by(|a, b| a.frames == b.frames) {
+    for same in call_paths::of(profile).chunk_by(|a, b| a.frames == b.frames) {
         for (depth, frame) in same[0].frames.iter().enumerate() {
             // The format has no escape for its separator.
             out.text(if depth > 0 { ";" } else { "" })

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::english::count;
-use crate::model::{Function, FunctionId, Origin, Profile};
+use crate::model::{Function, FunctionId, FunctionKind, Origin, Profile};
 
 /// In a trimmed graph, a call with less than this percentage is drawn only if it is its callee's
 /// heaviest.
@@ -35,6 +35,9 @@ pub struct HotGraph<'p> {
 
 impl<'p> HotGraph<'p> {
     pub fn new(profile: &'p Profile, most_nodes: usize) -> Self {
+        // The marker that `--top` adds takes no function's place.
+        let has_marker = profile.functions.iter().any(|f| f.kind == FunctionKind::Omitted);
+        let most_nodes = most_nodes.saturating_add(has_marker.into());
         let nodes = hottest(profile, most_nodes);
         let mut is_drawn = vec![false; profile.functions.len()];
         nodes.iter().for_each(|node| is_drawn[node.id] = true);
@@ -107,8 +110,9 @@ fn interest_by_counts(profile: &Profile) -> Vec<f64> {
 fn interest_by_stacks(profile: &Profile) -> Vec<f64> {
     let mut largest_call = vec![0.0f64; profile.functions.len()];
     for call in profile.calls.iter().filter(|call| !call.is_recursive()) {
-        call.caller
-            .inspect(|&caller| largest_call[caller] = largest_call[caller].max(call.samples));
+        if let Some(caller) = call.caller {
+            largest_call[caller] = largest_call[caller].max(call.samples);
+        }
     }
     let interest =
         |f: &Function| f.total_samples - 0.99 * largest_call[f.id] + f.self_samples as f64;

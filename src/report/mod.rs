@@ -3,6 +3,7 @@
 //! Names and paths come from files, so each writer escapes them for its own format.
 
 mod annotate;
+mod call_paths;
 mod callgrind;
 mod columns;
 mod csv;
@@ -16,7 +17,6 @@ mod html;
 mod json;
 mod pprof;
 mod sprof;
-mod stacks;
 mod text;
 
 use std::io::{self, Write};
@@ -28,8 +28,8 @@ pub use json::write as write_json;
 pub use text::write_top_rows;
 
 use crate::english::count;
-use crate::escape::{printable, shell_word};
-use crate::model::{Inclusive, Profile};
+use crate::escape::{printable, shell_command};
+use crate::model::{Inclusive, Object, Profile};
 use crate::paths::base_name;
 
 /// A kind of report.
@@ -159,12 +159,21 @@ pub fn how_totals_are_known(profile: &Profile) -> &'static str {
     }
 }
 
+/// The objects that have rows, each with its own time. `--top` takes rows from it, but no time.
+fn samples_by_object(profile: &Profile) -> impl Iterator<Item = (&Object, u64)> {
+    let mut samples: Vec<_> = profile.objects.iter().map(|object| object.omitted_samples).collect();
+    for function in &profile.functions {
+        if let Some(object) = function.object {
+            *samples[object].get_or_insert(0) += function.self_samples;
+        }
+    }
+    profile.objects.iter().zip(samples).filter_map(|(object, samples)| Some((object, samples?)))
+}
+
 /// What was profiled: the command, or else the first object.
 fn title(profile: &Profile) -> String {
     match (&profile.command, profile.objects.first()) {
-        (Some(words), _) if !words.is_empty() => {
-            words.iter().map(shell_word).collect::<Vec<_>>().join(" ")
-        }
+        (Some(words), _) if !words.is_empty() => shell_command(words),
         (_, Some(object)) => base_name(&object.path).to_owned(),
         _ => "profile".to_owned(),
     }

@@ -7,7 +7,7 @@ use flate2::write::GzEncoder;
 use prost::Message;
 use rustc_hash::FxHashMap;
 
-use super::stacks::{self, Frame};
+use super::call_paths::{self, Step};
 use super::{how_totals_are_known, omission};
 use crate::escape::printable;
 use crate::model;
@@ -99,8 +99,8 @@ struct Builder<'p> {
     proto: Profile,
     strings: FxHashMap<String, i64>,
     /// A line has no file of its own, so code inlined from another file is another function.
-    functions: FxHashMap<(Frame, Option<&'p str>), u64>,
-    locations: FxHashMap<(Frame, Option<&'p str>, Option<u32>), u64>,
+    functions: FxHashMap<(Step, Option<&'p str>), u64>,
+    locations: FxHashMap<(Step, Option<&'p str>, Option<u32>), u64>,
 }
 
 pub fn write(profile: &model::Profile, out: &mut dyn Write) -> io::Result<()> {
@@ -147,9 +147,9 @@ impl<'p> Builder<'p> {
         let calls = source.calls.iter();
         let call_lines: FxHashMap<_, _> =
             calls.map(|call| ((call.caller, Some(call.callee)), call.line)).collect();
-        for stack in stacks::of(source) {
+        for stack in call_paths::of(source) {
             let mut location_id = Vec::new();
-            let mut callee: Option<Frame> = None;
+            let mut callee: Option<Step> = None;
             for &frame in stack.frames.iter().rev() {
                 let function = frame.function().map(|id| &source.functions[id]);
                 let own_file = function.and_then(|function| function.file.as_deref());
@@ -174,7 +174,7 @@ impl<'p> Builder<'p> {
         }
     }
 
-    fn location(&mut self, frame: Frame, file: Option<&'p str>, line: Option<u32>) -> u64 {
+    fn location(&mut self, frame: Step, file: Option<&'p str>, line: Option<u32>) -> u64 {
         if let Some(&id) = self.locations.get(&(frame, file, line)) {
             return id;
         }
@@ -191,7 +191,7 @@ impl<'p> Builder<'p> {
         id
     }
 
-    fn function(&mut self, frame: Frame, file: Option<&'p str>) -> u64 {
+    fn function(&mut self, frame: Step, file: Option<&'p str>) -> u64 {
         if let Some(&id) = self.functions.get(&(frame, file)) {
             return id;
         }

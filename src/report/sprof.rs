@@ -17,8 +17,12 @@ pub fn write(profile: &Profile, style: Style, out: &mut dyn Write) -> io::Result
     by_address.sort_by_key(|function| (function.object, function.address));
     let counted = Counted {
         profile,
-        incoming: CallIndex::new(profile, |call| call.count.map(|_| call.callee)),
-        outgoing: CallIndex::new(profile, |call| call.count.and(call.caller)),
+        incoming: CallIndex::new(profile.functions.len(), &profile.calls, |call| {
+            call.count.map(|_| call.callee)
+        }),
+        outgoing: CallIndex::new(profile.functions.len(), &profile.calls, |call| {
+            call.count.and(call.caller)
+        }),
     };
     if style.flat {
         flat(profile, &mut out)?;

@@ -12,7 +12,7 @@ use super::unwinder::{Cursor, Step, Unwinder};
 use crate::atomic;
 use crate::elf::{Finder, Store};
 use crate::error::Result;
-use crate::input::folder::{Content, Manifest};
+use crate::input::folder::{Manifest, Recorded};
 use crate::model::{CpuTime, Frame, RecordedObject};
 use crate::record::child::Program;
 use crate::record::folder::{Folder, STACKS};
@@ -103,7 +103,7 @@ impl Collector<'_, '_> {
     fn add_sample(&mut self, pid: u32, sample: &Sample) -> Result<()> {
         let mut frames = Vec::new();
         if sample.in_kernel {
-            frames.push(Frame {
+            frames.push(Frame::Native {
                 object: self.files.without_file(RecordedObject::KERNEL)?,
                 address: 0,
             });
@@ -116,7 +116,7 @@ impl Collector<'_, '_> {
             self.cut_samples += u64::from(!is_whole);
         }
         if frames.is_empty() {
-            frames.push(Frame {
+            frames.push(Frame::Native {
                 object: self.files.without_file(RecordedObject::UNMAPPED)?,
                 address: 0,
             });
@@ -136,12 +136,15 @@ impl Collector<'_, '_> {
             let Some((object, address)) =
                 object.and_then(|object| Some((object, object.file.address_of_offset(offset)?)))
             else {
-                frames.push(Frame { object: index, address: 0 });
+                frames.push(Frame::Native { object: index, address: 0 });
                 break;
             };
             // Readers step back one byte from every frame but the first and those after a signal.
             let is_taken_as_is = frames.is_empty() || follows_signal;
-            frames.push(Frame { object: index, address: address + u64::from(!is_taken_as_is) });
+            frames.push(Frame::Native {
+                object: index,
+                address: address + u64::from(!is_taken_as_is),
+            });
             match self.unwinder.step(&mut cursor, file, object, address) {
                 Step::Caller => follows_signal = cursor.is_interrupted,
                 Step::Outermost => return Ok(true),
@@ -154,9 +157,9 @@ impl Collector<'_, '_> {
     fn save(&self, settings: Settings, program: &Program, cpu: Option<CpuTime>) -> Result<()> {
         let Self { lost_samples, cut_samples, .. } = *self;
         let Settings { frequency, kernel, .. } = settings;
-        let content =
-            Content::Stacks { data: STACKS.into(), frequency, kernel, lost_samples, cut_samples };
-        let mut manifest = Manifest::new(content, program.command_line());
+        let recorded =
+            Recorded::Stacks { data: STACKS.into(), frequency, kernel, lost_samples, cut_samples };
+        let mut manifest = Manifest::new(recorded, program.command_line());
         (manifest.cpu, manifest.objects) = (cpu, self.files.entries.clone());
         // The manifest goes first: its objects only grow, so it also fits the older data.
         self.folder.write_manifest(&manifest)?;

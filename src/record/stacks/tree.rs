@@ -37,7 +37,9 @@ impl Tree {
             for (_, frame, _) in
                 std::iter::successors(Some(leaf), |(parent, ..)| self.nodes.get(*parent as usize))
             {
-                write!(out, " {}:{:x}", frame.object, frame.address)?;
+                if let Frame::Native { object, address } = frame {
+                    write!(out, " {object}:{address:x}")?;
+                }
             }
             writeln!(out)?;
         }

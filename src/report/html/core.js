@@ -35,6 +35,7 @@
  * @property {number} shownSamples
  * @property {?number} cpuSeconds
  * @property {string[]} objects
+ * @property {[number, number][]} [objectShares] Given where the rows do not add up to them.
  * @property {{kind: string, message: string}[]} notes
  * @property {Row[]} functions
  * @property {Call[]} calls
@@ -155,7 +156,7 @@ const objectShares = (() => {
   /** @type {Map<number | undefined, number>} */
   const shares = new Map();
   report.functions.forEach((row) => shares.set(row.object, (shares.get(row.object) ?? 0) + row.self));
-  return [...shares].sort((a, b) => b[1] - a[1]);
+  return [...(report.objectShares ?? shares)].sort((a, b) => b[1] - a[1]);
 })();
 
 /**

@@ -7,9 +7,12 @@ use std::io::{self, Write};
 
 use serde_json::{Value, json};
 
+use super::call_paths::Step;
 use super::hot_graph::HotGraph;
-use super::stacks::Frame;
-use super::{Style, decimals, flame_tree, how_totals_are_known, json, markup, omission, title};
+use super::{
+    Style, decimals, flame_tree, how_totals_are_known, json, markup, omission, samples_by_object,
+    title,
+};
 use crate::escape::printable;
 use crate::model::{Function, Profile};
 
@@ -54,7 +57,7 @@ fn data(profile: &Profile, style: Style) -> Value {
         json!([call.caller, call.callee, call.count, call.samples, origin])
     });
     let most_nodes = style.graph_nodes.map_or(MOST_NODES, |nodes| nodes.min(MOST_NODES_ON_REQUEST));
-    json!({
+    let mut data = json!({
         "source": profile.source.description(),
         "inclusive": profile.inclusive,
         "howKnown": how_totals_are_known(profile),
@@ -70,7 +73,12 @@ fn data(profile: &Profile, style: Style) -> Value {
         "calls": calls.collect::<Vec<_>>(),
         "flame": flame(profile),
         "graph": picture::of(profile, &HotGraph::new(profile, most_nodes)),
-    })
+    });
+    if profile.objects.iter().any(|object| object.omitted_samples.is_some()) {
+        let shares = samples_by_object(profile).map(|(object, samples)| (object.id, samples));
+        data["objectShares"] = json!(shares.collect::<Vec<_>>());
+    }
+    data
 }
 
 fn function(function: &Function) -> Value {
@@ -108,7 +116,7 @@ fn flame(profile: &Profile) -> Vec<Value> {
     }
     let describe = |flame: flame_tree::FlameBox| {
         let what = match flame.frame {
-            Frame::Function(id) => json!(id),
+            Step::Function(id) => json!(id),
             other => json!(other.label(profile)),
         };
         json!([what, flame.depth, flame.offset, flame.samples])

@@ -113,7 +113,9 @@ impl<'p> Graph<'p> {
             match (call.caller.and_then(cycle_of), cycle_of(call.callee)) {
                 (Some(from), Some(to)) if from == to => add(&mut cycles[to].inner_calls, call),
                 (from, to) => {
-                    from.inspect(|&from| cycles[from].children += call.samples);
+                    if let Some(from) = from {
+                        cycles[from].children += call.samples;
+                    }
                     if let Some(to) = to {
                         cycles[to].entering_weight += call.weight;
                         add(&mut cycles[to].entering_calls, call);

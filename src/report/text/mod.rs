@@ -22,7 +22,7 @@ pub fn write(profile: &Profile, style: Style, out: &mut dyn Write) -> io::Result
         (style.flat && tables::has_entry_points(profile), tables::entry_points),
         (style.flat, flat::write),
         (style.lines && profile.functions.iter().any(|f| f.lines.is_some()), tables::lines),
-        (!profile.inputs.is_empty(), tables::spread),
+        (!profile.processes.is_empty(), tables::spread),
         (style.graph, graph::write),
         (style.pairs, tables::pairs),
     ];

@@ -1,4 +1,4 @@
-//! The smaller tables of the text report: objects, entry points, lines, inputs and call pairs.
+//! The smaller tables of the text report: objects, entry points, lines, processes and call pairs.
 
 use std::cmp::Reverse;
 use std::io;
@@ -6,9 +6,9 @@ use std::io;
 use super::{OUTSIDE, name_with_object, tag};
 use crate::english::count;
 use crate::escape::printable;
-use crate::model::{Inclusive, Profile};
+use crate::model::{CallRole, Profile};
 use crate::report::columns::{Columns, heat};
-use crate::report::decimals;
+use crate::report::{decimals, samples_by_object};
 
 /// Starts a row with a percentage and the seconds.
 fn time_columns(out: &mut Columns, profile: &Profile, samples: f64) {
@@ -18,14 +18,8 @@ fn time_columns(out: &mut Columns, profile: &Profile, samples: f64) {
 }
 
 pub fn objects(profile: &Profile, out: &mut Columns) -> io::Result<()> {
-    let mut samples = vec![None; profile.objects.len()];
-    for function in &profile.functions {
-        function
-            .object
-            .inspect(|&object| *samples[object].get_or_insert(0) += function.self_samples);
-    }
     let mut rows: Vec<_> =
-        samples.into_iter().zip(&profile.objects).filter_map(|(n, o)| Some((n?, o))).collect();
+        samples_by_object(profile).map(|(object, samples)| (samples, object)).collect();
     rows.sort_by_key(|&(samples, object)| (Reverse(samples), &object.path));
     out.heading("Time by object:")?;
     out.line("   time   seconds  object")?;
@@ -35,14 +29,13 @@ pub fn objects(profile: &Profile, out: &mut Columns) -> io::Result<()> {
     })
 }
 
-/// Stacks have calls from outside only when `--library` has cut them at its entry points.
 pub fn has_entry_points(profile: &Profile) -> bool {
-    profile.inclusive == Inclusive::Measured
-        && profile.calls.iter().any(|call| call.caller.is_none())
+    profile.calls.iter().any(|call| call.role == CallRole::EntryPoint)
 }
 
 pub fn entry_points(profile: &Profile, out: &mut Columns) -> io::Result<()> {
-    let mut entries: Vec<_> = profile.calls.iter().filter(|call| call.caller.is_none()).collect();
+    let calls = profile.calls.iter();
+    let mut entries: Vec<_> = calls.filter(|call| call.role == CallRole::EntryPoint).collect();
     entries.sort_by(|a, b| b.samples.total_cmp(&a.samples));
     out.heading("Entry points, each with everything that it calls:")?;
     out.line("   time   seconds  name")?;
@@ -76,17 +69,23 @@ pub fn spread(profile: &Profile, out: &mut Columns) -> io::Result<()> {
         }
         out.fixed(if figures[1] > 0.0 { figures[2] / figures[1] } else { 1.0 }, 9, 2).text("  ");
     };
-    let inputs = &profile.inputs;
-    let width =
-        inputs.iter().map(|input| input.name.chars().count()).max().unwrap_or(0).clamp(5, 60);
+    let processes = &profile.processes;
+    let noun =
+        if processes.iter().any(|process| process.pid.is_some()) { "process" } else { "input" };
+    let width = processes
+        .iter()
+        .map(|process| process.name.chars().count())
+        .max()
+        .unwrap_or(0)
+        .clamp(5, 60);
     out.heading(&format!(
         "Self seconds per process, over {}:",
-        count(inputs.len() as u64, "input")
+        count(processes.len() as u64, noun)
     ))?;
     out.text("      min      mean       max  max/mean  ").left("worst", width).line("  name")?;
-    let totals = || inputs.iter().map(|input| input.samples as f64);
-    if let Some(worst) = inputs.iter().rev().max_by_key(|input| input.samples) {
-        let mean = totals().sum::<f64>() / inputs.len() as f64;
+    let totals = || processes.iter().map(|process| process.samples as f64);
+    if let Some(worst) = processes.iter().rev().max_by_key(|process| process.samples) {
+        let mean = totals().sum::<f64>() / processes.len() as f64;
         seconds(out, [totals().fold(f64::MAX, f64::min), mean, worst.samples as f64]);
         out.left(&printable(&worst.name), width).line("  <all functions>")?;
     }

@@ -4,7 +4,7 @@ use std::cell::{OnceCell, Ref, RefCell};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::elf::{Binary, Code, CodeKind, Instruction, References, Target, Transfer, names};
+use super::{Binary, Code, CodeKind, Instruction, References, Target, Transfer, names};
 
 /// A search through jumps gives up, and so changes nothing, after this many steps.
 const MAX_STEPS: usize = 10_000;
@@ -30,7 +30,7 @@ pub struct Candidate {
 }
 
 pub struct ControlFlow<'r, 'a> {
-    pub object: &'r Binary<'a>,
+    pub binary: &'r Binary<'a>,
     /// By each function's start: how far it has been decoded, and its calls and jumps until there.
     branches: RefCell<FxHashMap<u64, (u64, Vec<Instruction>)>>,
     jumps: RefCell<FxHashMap<u64, Vec<(Code, bool)>>>,
@@ -38,9 +38,9 @@ pub struct ControlFlow<'r, 'a> {
 }
 
 impl<'r, 'a> ControlFlow<'r, 'a> {
-    pub fn new(object: &'r Binary<'a>) -> Self {
+    pub fn new(binary: &'r Binary<'a>) -> Self {
         Self {
-            object,
+            binary,
             branches: RefCell::default(),
             jumps: RefCell::default(),
             cold_parts: OnceCell::new(),
@@ -48,13 +48,13 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
     }
 
     fn decode(&self, code: Code, visit: impl FnMut(Instruction)) {
-        if let Some(machine) = self.object.machine_code() {
+        if let Some(machine) = self.binary.machine_code() {
             machine.decode(code.addresses(), visit);
         }
     }
 
     pub fn apparent_call(&self, address: u64) -> Option<u64> {
-        self.object.machine_code()?.apparent_call(address)
+        self.binary.machine_code()?.apparent_call(address)
     }
 
     pub fn branches(&self, code: Code) -> Vec<Instruction> {
@@ -75,8 +75,9 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
             self.decode(rest, |instruction| {
                 if instruction.address < end {
                     *next = instruction.end();
-                    branches
-                        .extend((instruction.transfer != Transfer::Next).then_some(instruction));
+                    if instruction.transfer != Transfer::Next {
+                        branches.push(instruction);
+                    }
                 }
             });
         }
@@ -117,7 +118,7 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
     /// Assemblers start long padding that way.
     pub fn is_padding(&self, site: u64, entry: u64) -> bool {
         let follows_code =
-            self.object.code_map().at(site.wrapping_sub(1)).is_some_and(|code| code.end == site);
+            self.binary.code_map().at(site.wrapping_sub(1)).is_some_and(|code| code.end == site);
         let alignment = entry & entry.wrapping_neg();
         follows_code
             && entry.checked_sub(site).is_some_and(|length| length < alignment.min(1 << 16))
@@ -130,7 +131,7 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
         references: &References,
         entry: u64,
     ) -> impl Iterator<Item = Candidate> {
-        let near = self.object.machine_code().map(|machine| machine.short_jump_sites(entry));
+        let near = self.binary.machine_code().map(|machine| machine.short_jump_sites(entry));
         let sites = references.branches_to(entry).chain(near.into_iter().flatten());
         sites.map(move |site| Candidate { site, target: Target::Direct(entry) })
     }
@@ -143,12 +144,12 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
     /// The start of each `.cold` part, with its parent.
     pub fn cold_parts(&self) -> &FxHashMap<u64, Code> {
         self.cold_parts.get_or_init(|| {
-            let symbols = self.object.symbols();
+            let symbols = self.binary.symbols();
             // By the parent's name: the cold parts, and the functions that have this name.
             let mut families: FxHashMap<&[u8], [Vec<Code>; 2]> = FxHashMap::default();
             for (name, start) in symbols.local_names() {
                 if let Some(parent) = names::cold_parent(name) {
-                    families.entry(parent).or_default()[0].extend(self.object.code_map().at(start));
+                    families.entry(parent).or_default()[0].extend(self.binary.code_map().at(start));
                 }
             }
             if families.is_empty() {
@@ -157,7 +158,7 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
             for (name, start) in symbols.names() {
                 if let Some([_, parents]) = families.get_mut(name) {
                     parents.extend(
-                        self.object
+                        self.binary
                             .code_map()
                             .at(start)
                             .filter(|code| parents.last() != Some(code)),
@@ -181,7 +182,7 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
         if let [only] = parents {
             return Some(*only);
         }
-        let unit = |code: Code| self.object.code_map().naming(code).and_then(|naming| naming.unit);
+        let unit = |code: Code| self.binary.code_map().naming(code).and_then(|naming| naming.unit);
         let wanted =
             unit(part).filter(|&own| parents.iter().any(|&parent| unit(parent) == Some(own)));
         let mut kin = parents.iter().copied().filter(|&parent| unit(parent) == wanted);
@@ -195,14 +196,14 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
 
     /// Where a branch to `address` ends up, and whether it takes the PLT on the way.
     pub fn destination(&self, address: u64) -> (Called, bool) {
-        let entry_at = |at| self.object.code_map().at(at).filter(|code| code.start == at);
+        let entry_at = |at| self.binary.code_map().at(at).filter(|code| code.start == at);
         let Some(code) = entry_at(address) else { return (Called::Anything, false) };
-        let Some(stub) = self.object.code_map().stub(code) else {
+        let Some(stub) = self.binary.code_map().stub(code) else {
             return (Called::Function(code), false);
         };
         let called = match stub.relocation.target.and_then(entry_at) {
             _ if stub.relocation.symbol == 0 => Called::Ifunc,
-            Some(Code { kind: CodeKind::Symbol(id), .. }) if self.object.symbols().is_ifunc(id) => {
+            Some(Code { kind: CodeKind::Symbol(id), .. }) if self.binary.symbols().is_ifunc(id) => {
                 Called::Ifunc
             }
             Some(target) => Called::Function(target),
@@ -216,7 +217,7 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
     pub fn called_before(&self, return_address: u64) -> Called {
         match self.apparent_call(return_address) {
             Some(target) => self.destination(target).0,
-            None if self.object.machine_code().is_some() => Called::Anything,
+            None if self.binary.machine_code().is_some() => Called::Anything,
             None => Called::Unknown,
         }
     }
@@ -225,7 +226,7 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
     pub fn follows_call(&self, address: u64) -> bool {
         let last_byte = address.wrapping_sub(1);
         let call =
-            self.object.code_map().at(last_byte).and_then(|code| self.branch_at(code, last_byte));
+            self.binary.code_map().at(last_byte).and_then(|code| self.branch_at(code, last_byte));
         call.is_some_and(|call| call.end() == address && matches!(call.transfer, Transfer::Call(_)))
     }
 
@@ -249,7 +250,7 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
                     continue;
                 }
                 let cold = self
-                    .object
+                    .binary
                     .code_map()
                     .at(target)
                     .filter(|&c| self.cold_parent(c) == Some(function));
@@ -294,8 +295,12 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
         let mut pending = vec![first];
         while let Some(function) = pending.pop().filter(|_| seen.len() < MAX_STEPS) {
             for (next, through_plt) in self.jumps(function) {
-                reached.extend(through_plt.then_some(next.start));
-                pending.extend(seen.insert(next.start).then_some(next));
+                if through_plt {
+                    reached.insert(next.start);
+                }
+                if seen.insert(next.start) {
+                    pending.push(next);
+                }
             }
         }
         reached

@@ -4,14 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
-use regex::Regex;
-use rustc_hash::FxHashMap;
-
-use super::lines::{Instructions, object_of, remap};
-use super::{Detail, Located, naming, narrow, order};
+use super::lines::{InstructionFinder, Places};
+use crate::analysis::evidence::Place;
+use crate::analysis::{Listings, Located, Options, SourceMap, name, select};
 use crate::bytes::Bytes;
 use crate::elf::{Binary, Code, Target};
-use crate::model::{Function, InstructionRow, Listing, Profile, SourceFile, SourceRow, Spot};
+use crate::english::percent;
+use crate::model::{Bin, Function, InstructionRow, Listing, Remark, SourceFile, SourceRow};
 use crate::paths::base_name;
 
 /// Lines shown on either side of one with samples.
@@ -21,65 +20,57 @@ const SHORT_FUNCTION: u32 = 60;
 /// Longer lines of source are cut.
 const MAX_LINE: usize = 400;
 
-/// Which functions get a listing, and what is in it.
-#[derive(Clone, Debug)]
-pub struct Listings {
-    /// Without a pattern, the hottest functions do.
-    pub pattern: Option<Regex>,
-    pub most: usize,
-    /// A function with less than this percentage of the samples is not among the hottest.
-    pub least_percent: f64,
-    pub source: bool,
-    pub instructions: bool,
-}
-
-pub fn add(profile: &mut Profile, objects: &[Located], listings: &Listings, detail: &Detail) {
-    let mut wanted = order::by_self_time(profile);
-    if let Some(pattern) = &listings.pattern {
-        let matches = narrow::matching(profile, pattern);
-        wanted.retain(|&id| matches[id]);
-    } else {
-        let hottest = wanted.first().map_or(0, |&id| profile.functions[id].self_samples);
-        wanted.retain(|&id| {
-            let samples = profile.functions[id].self_samples;
-            samples > 0
-                && (samples == hottest || profile.percent(samples as f64) >= listings.least_percent)
-        });
-        wanted.truncate(listings.most);
-    }
-    let mut spots: FxHashMap<_, BTreeMap<Spot, u64>> =
-        wanted.iter().map(|&id| (id, BTreeMap::new())).collect();
-    for stack in &profile.stacks {
-        if let (Some(spot), Some(spots)) =
-            (stack.spot, stack.frames.first().and_then(|id| spots.get_mut(id)))
-        {
-            *spots.entry(spot).or_default() += stack.samples;
+/// `functions` come hottest first, each with its lines and with its entry in `places`.
+pub fn add(
+    functions: &mut [Function],
+    places: &[Places],
+    total_samples: u64,
+    objects: &[Located],
+    options: &Options,
+) {
+    let Some(listings) = &options.listings else { return };
+    let hottest = functions.first().map_or(0, |function| function.self_samples);
+    for (function, places) in functions.iter_mut().zip(places) {
+        if !is_wanted(function, listings, hottest, total_samples) {
+            continue;
         }
-    }
-    for (id, spots) in spots {
-        let function = &profile.functions[id];
+        let mut bins = BTreeMap::new();
+        for &(place, samples) in places {
+            if let Place::Sampled(bin) = place {
+                bins.insert(bin, samples);
+            }
+        }
         let mut listing = Listing::default();
-        match object_of(objects, function)
-            .filter(|_| function.address.is_some() || !spots.is_empty())
-        {
-            Some(object) => {
-                add_source(&mut listing, function, object, listings.source, detail);
+        let binary = function.object.and_then(|object| objects[object].binary());
+        match binary.filter(|_| function.address.is_some() || !bins.is_empty()) {
+            Some(binary) => {
+                add_source(&mut listing, function, binary, listings.source, &options.source_map);
                 if listings.instructions {
-                    add_instructions(&mut listing, function, object, &spots);
+                    add_instructions(&mut listing, function, binary, &bins);
                 }
             }
-            None => listing.remarks.push("The code behind this row is not known.".into()),
+            None => listing.remarks.push(Remark::UnknownCode),
         }
-        profile.functions[id].listing = Some(Box::new(listing));
+        function.listing = Some(Box::new(listing));
     }
+}
+
+fn is_wanted(function: &Function, listings: &Listings, hottest: u64, total_samples: u64) -> bool {
+    let Function { name, symbol, aliases, self_samples, .. } = function;
+    if let Some(pattern) = &listings.pattern {
+        return select::matches(std::slice::from_ref(pattern), name, symbol, aliases);
+    }
+    let is_hot = *self_samples == hottest
+        || percent(*self_samples as f64, total_samples as f64) >= listings.least_percent;
+    *self_samples > 0 && is_hot && function.id.index() < listings.most
 }
 
 fn add_source(
     listing: &mut Listing,
     function: &Function,
-    object: &Binary,
+    binary: &Binary,
     with_text: bool,
-    detail: &Detail,
+    source_map: &SourceMap,
 ) {
     let mut files: Vec<(&str, BTreeMap<u32, u64>)> = Vec::new();
     files.extend(function.file.as_deref().map(|file| (file, BTreeMap::new())));
@@ -96,23 +87,20 @@ fn add_source(
         *files[position].1.entry(line).or_default() += sampled.samples;
     }
     if files.is_empty() {
-        listing.remarks.push(format!(
-            "{} has no line numbers for this code. Build it with -g, or install its debug package.",
-            object.name()
-        ));
+        listing.remarks.push(Remark::NoLineNumbers { object: binary.name().into() });
     } else if without_line > 0 {
-        listing.remarks.push(format!("Samples without a line: {without_line}."));
+        listing.remarks.push(Remark::SamplesWithoutLine(without_line));
     }
     for (path, samples) in files {
-        let text = if with_text { read_source(path, object, &mut listing.remarks) } else { None };
+        let text = if with_text { read_source(path, binary, &mut listing.remarks) } else { None };
         let text: Vec<&[u8]> =
             text.iter().flat_map(|text| text.split_inclusive(|&b| b == b'\n')).collect();
         let mut shown: BTreeSet<u32> = samples.keys().copied().collect();
         let near = samples
             .keys()
             .flat_map(|line| line.saturating_sub(CONTEXT)..=line.saturating_add(CONTEXT));
-        let own =
-            (function.file.as_deref() == Some(path)).then(|| own_lines(function, object, detail));
+        let own = (function.file.as_deref() == Some(path))
+            .then(|| own_lines(function, binary, source_map));
         shown.extend(
             near.chain(own.flatten().into_iter().flatten())
                 .filter(|&n| (1..=text.len()).contains(&(n as usize))),
@@ -139,15 +127,19 @@ fn add_source(
 }
 
 /// From the function's first line to its last if it is short, else just the first.
-fn own_lines(function: &Function, object: &Binary, detail: &Detail) -> Option<RangeInclusive<u32>> {
+fn own_lines(
+    function: &Function,
+    binary: &Binary,
+    source_map: &SourceMap,
+) -> Option<RangeInclusive<u32>> {
     let first = function.line?;
     let last = function.address.zip(function.size).and_then(|(start, size)| {
-        let dwarf = object.dwarf()?;
+        let dwarf = binary.dwarf()?;
         // Inlined code has lines anywhere, so only the outermost frames count.
         let addresses = dwarf.line_starts(start..start.saturating_add(size)).take(1000);
         let frames = addresses.filter_map(|address| dwarf.frames(address).pop());
         frames
-            .filter(|frame| frame.file.as_deref().map(|f| remap(f, detail)) == function.file)
+            .filter(|frame| frame.file.as_deref().map(|f| source_map.apply(f)) == function.file)
             .filter_map(|f| f.line)
             .max()
     });
@@ -159,24 +151,21 @@ fn own_lines(function: &Function, object: &Binary, detail: &Detail) -> Option<Ra
     )
 }
 
-fn read_source(path: &str, object: &Binary, remarks: &mut Vec<String>) -> Option<Bytes> {
+fn read_source(path: &str, binary: &Binary, remarks: &mut Vec<Remark>) -> Option<Bytes> {
     // A relative path is from wherever the compiler ran, which is often the library's folder.
-    let places = [PathBuf::from(path), object.path.with_file_name("").join(path)];
+    let places = [PathBuf::from(path), binary.path.with_file_name("").join(path)];
     let Some((place, text)) =
         places.iter().find_map(|place| Some((place, Bytes::map(place).ok()?)))
     else {
-        remarks.push(format!(
-            "The source file {path} was not found. Say where it is with --source-map OLD=NEW."
-        ));
+        remarks.push(Remark::SourceNotFound { path: path.into() });
         return None;
     };
     let modified = |path: &Path| path.metadata().and_then(|file| file.modified()).ok();
     if modified(place)
-        .zip(object.built.or_else(|| modified(&object.location)))
+        .zip(binary.built.or_else(|| modified(&binary.location)))
         .is_some_and(|(source, built)| source > built)
     {
-        remarks
-            .push(format!("{path} is newer than {}, so its lines may have moved.", object.name()));
+        remarks.push(Remark::SourceIsNewer { path: path.into(), object: binary.name().into() });
     }
     Some(text)
 }
@@ -194,17 +183,17 @@ fn expand_tabs(text: &str) -> String {
 fn add_instructions(
     listing: &mut Listing,
     function: &Function,
-    object: &Binary,
-    spots: &BTreeMap<Spot, u64>,
+    binary: &Binary,
+    bins: &BTreeMap<Bin, u64>,
 ) {
-    let Some(machine) = object.machine_code() else {
-        listing.remarks.push("Instructions are shown for x86-64, i386 and AArch64 only.".into());
+    let Some(machine) = binary.machine_code() else {
+        listing.remarks.push(Remark::UnknownMachine);
         return;
     };
     // Merged clones and inlined functions lie in several places.
-    let addresses = function.address.into_iter().chain(spots.keys().map(|spot| spot.address));
+    let addresses = function.address.into_iter().chain(bins.keys().map(|bin| bin.address));
     let codes: BTreeMap<u64, Code> =
-        addresses.filter_map(|at| object.code_map().at(at)).map(|c| (c.start, c)).collect();
+        addresses.filter_map(|at| binary.code_map().at(at)).map(|c| (c.start, c)).collect();
     let rows = &mut listing.instructions;
     let mut last_location = None;
     for &code in codes.values() {
@@ -212,14 +201,14 @@ fn add_instructions(
         machine.decode(code.addresses(), |instruction| {
             let mut text = texts.next().unwrap_or_default();
             if let Some(Target::Direct(target)) = instruction.transfer.target()
-                && let Some(other) = object.code_map().at(target).filter(|&other| other != code)
+                && let Some(other) = binary.code_map().at(target).filter(|&other| other != code)
             {
-                let suffix = if object.code_map().stub(other).is_some() { "@plt" } else { "" };
-                text += &format!(" <{}{suffix}>", naming::of_code(object, other));
+                let suffix = if binary.code_map().stub(other).is_some() { "@plt" } else { "" };
+                text += &format!(" <{}{suffix}>", name::of_code(binary, other));
             }
-            let location = object.dwarf().and_then(|dwarf| dwarf.line(instruction.address));
-            let changed =
-                location.filter(|_| std::mem::replace(&mut last_location, location) != location);
+            let location = binary.dwarf().and_then(|dwarf| dwarf.line(instruction.address));
+            let changed = location.filter(|_| location != last_location);
+            last_location = location.or(last_location);
             let location = changed.map(|(file, line)| format!("{}:{line}", base_name(file)));
             rows.push(InstructionRow {
                 address: instruction.address,
@@ -230,24 +219,20 @@ fn add_instructions(
             });
         });
     }
-    let mut instructions = Instructions::default();
-    for (&spot, &samples) in spots {
-        let address = instructions.first_in(object, spot);
+    let mut instructions = InstructionFinder::default();
+    for (&bin, &samples) in bins {
+        let address = instructions.first_in(binary, bin);
         let Some(first) = rows.partition_point(|row| row.address <= address).checked_sub(1) else {
             continue;
         };
         rows[first].samples += samples;
-        let end = spot.address.saturating_add(spot.width.into());
+        let end = bin.address.saturating_add(bin.width.into());
         rows[first + 1..]
             .iter_mut()
             .take_while(|row| row.address < end)
             .for_each(|row| row.shares_bin = true);
     }
-    if spots.keys().any(|spot| spot.width > 1) {
-        listing.remarks.push(
-            "Samples are kept in bins of 4 bytes, and a bin can span several instructions. Its \
-             samples stand at the first, and those marked \" may have taken any of them."
-                .into(),
-        );
+    if bins.keys().any(|bin| bin.width > 1) {
+        listing.remarks.push(Remark::WideBins);
     }
 }

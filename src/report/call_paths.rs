@@ -18,7 +18,7 @@ const MAX_WALKS: u64 = 20_000;
 const MAX_STEPS: u64 = 4_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Frame {
+pub enum Step {
     Function(FunctionId),
     /// Counts cannot tell the way through a cycle, so it is one frame above its members.
     Cycle(u32),
@@ -26,7 +26,7 @@ pub enum Frame {
     Deeper,
 }
 
-impl Frame {
+impl Step {
     pub fn label(self, profile: &Profile) -> Cow<'_, str> {
         match self {
             Self::Function(id) => profile.functions[id].label(),
@@ -41,19 +41,19 @@ impl Frame {
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub struct Stack {
+pub struct CallPath {
     /// Outermost first.
-    pub frames: Vec<Frame>,
+    pub frames: Vec<Step>,
     /// An index into the innermost function's lines.
     pub line: Option<u32>,
     pub samples: u64,
 }
 
 /// The stacks in order, so that those with the same outer frames are neighbours.
-pub fn of(profile: &Profile) -> Vec<Stack> {
-    let real = profile.stacks.iter().map(|stack| Stack {
-        frames: stack.frames.iter().rev().map(|&id| Frame::Function(id)).collect(),
-        line: stack.line,
+pub fn of(profile: &Profile) -> Vec<CallPath> {
+    let real = profile.stacks.iter().map(|stack| CallPath {
+        frames: stack.frames.iter().rev().map(|&id| Step::Function(id)).collect(),
+        line: stack.line_index,
         samples: stack.samples,
     });
     let mut stacks = if profile.stacks.is_empty() { estimate(profile) } else { real.collect() };
@@ -61,7 +61,7 @@ pub fn of(profile: &Profile) -> Vec<Stack> {
     stacks
 }
 
-fn estimate(profile: &Profile) -> Vec<Stack> {
+fn estimate(profile: &Profile) -> Vec<CallPath> {
     let shown = profile.total_samples - profile.omitted_samples;
     let group = shown.div_ceil(MAX_WALKS).max(1);
     let walks =
@@ -80,27 +80,31 @@ fn estimate(profile: &Profile) -> Vec<Stack> {
                 let (mut frames, mut next) = (Vec::new(), Some(function.id));
                 while let Some(id) = next.filter(|_| frames.len() < max_depth) {
                     let node = node(profile, id);
-                    frames.push(Frame::Function(id));
-                    frames.extend(Some(node).filter(|node| node.function().is_none()));
+                    frames.push(Step::Function(id));
+                    if let Step::Cycle(_) = node {
+                        frames.push(node);
+                    }
                     next = callers.get_mut(&node).and_then(|callers| callers.take(samples));
                 }
-                frames.extend(next.map(|_| Frame::Deeper));
+                if next.is_some() {
+                    frames.push(Step::Deeper);
+                }
                 frames.reverse();
                 *stacks.entry((frames, line)).or_default() += samples;
             }
         }
     }
-    stacks.into_iter().map(|((frames, line), samples)| Stack { frames, line, samples }).collect()
+    stacks.into_iter().map(|((frames, line), samples)| CallPath { frames, line, samples }).collect()
 }
 
 /// What has callers to share its time: the function, or its cycle.
-fn node(profile: &Profile, id: FunctionId) -> Frame {
-    profile.functions[id].cycle.map_or(Frame::Function(id), Frame::Cycle)
+fn node(profile: &Profile, id: FunctionId) -> Step {
+    profile.functions[id].cycle.map_or(Step::Function(id), Step::Cycle)
 }
 
-fn callers(profile: &Profile) -> FxHashMap<Frame, Callers> {
-    let mut callers: FxHashMap<Frame, Callers> = FxHashMap::default();
-    let mut unexplained: FxHashMap<Frame, f64> = FxHashMap::default();
+fn callers(profile: &Profile) -> FxHashMap<Step, Callers> {
+    let mut callers: FxHashMap<Step, Callers> = FxHashMap::default();
+    let mut unexplained: FxHashMap<Step, f64> = FxHashMap::default();
     for function in &profile.functions {
         *unexplained.entry(node(profile, function.id)).or_default() += function.total_samples;
     }

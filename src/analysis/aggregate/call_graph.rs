@@ -1,0 +1,171 @@
+//! Time in callees: measured from stacks where there are any, else estimated as gprof does it.
+
+use petgraph::algo::kosaraju_scc;
+use petgraph::graph::{DiGraph, NodeIndex};
+use rustc_hash::FxHashMap;
+
+use crate::analysis::evidence::{Evidence, Link, Location, Proof};
+use crate::model::{
+    Call, CallIndex, CallRole, FunctionId, FunctionKind, Origin, Samples, StackId, fraction,
+};
+
+pub struct CallGraph {
+    /// By row.
+    pub totals: Vec<f64>,
+    /// By row: a number that all members of its cycle share.
+    pub cycles: Vec<Option<u32>>,
+    pub calls: Vec<Call>,
+}
+
+pub fn derive(evidence: &Evidence) -> CallGraph {
+    if evidence.has_stacks { measure(evidence) } else { estimate(evidence) }
+}
+
+/// A function or a call counts once in each stack. Samples and counts meet on the pair of caller
+/// and callee, and neither changes the other.
+fn measure(evidence: &Evidence) -> CallGraph {
+    let mut totals = vec![0.0; evidence.rows.len()];
+    let mut counted_in: Vec<Option<StackId>> = vec![None; evidence.rows.len()];
+    for (stack, weight) in evidence.samples.by_stack() {
+        for Location { row, .. } in evidence.samples.stacks.frames(stack) {
+            if counted_in[row] != Some(stack) {
+                counted_in[row] = Some(stack);
+                totals[row] += weight as f64;
+            }
+        }
+    }
+    let mut links: FxHashMap<_, _> =
+        evidence.links.iter().map(|link| ((link.caller, link.callee), link)).collect();
+    let mut calls = Vec::new();
+    for (pair, weight) in sampled_pairs(&evidence.samples, evidence.starts_at_entry_points) {
+        let mut call = sampled_call(pair, weight);
+        if let Some(link) = links.remove(&pair) {
+            call.line = link.line;
+            call.count = link.count;
+            if link.count.is_some() {
+                call.origin = origin(link.proof);
+            }
+        }
+        calls.push(call);
+    }
+    // The marker for omitted frames stands for many functions, so a way through it is no cycle.
+    let is_marker = |id: FunctionId| evidence.rows[id].kind == FunctionKind::Omitted;
+    let edges = calls.iter().filter_map(|call| Some((call.caller?, call.callee)));
+    let groups = components(totals.len(), edges.filter(|&(caller, _)| !is_marker(caller)));
+
+    let unsampled = links.into_values().filter(|link| link.count.is_some());
+    calls.extend(unsampled.map(|link| Call { weight: 0.0, ..call(link, 0.0) }));
+    CallGraph { cycles: cycles(&groups, totals.len()), totals, calls }
+}
+
+/// A caller, or the outside, and a callee.
+type Pair = (Option<FunctionId>, FunctionId);
+
+/// Each pair of neighbouring frames, with the samples of the stacks that hold it. With
+/// `from_outside`, the outermost frame pairs with the outside.
+pub fn sampled_pairs(samples: &Samples<Location>, from_outside: bool) -> Vec<(Pair, u64)> {
+    let mut pairs: Vec<(Pair, u64)> = Vec::new();
+    // Each pair's position, and the stack that it was last counted in.
+    let mut known: FxHashMap<Pair, (usize, Option<StackId>)> = FxHashMap::default();
+    for (stack, weight) in samples.by_stack() {
+        let mut rows = samples.stacks.frames(stack).map(|frame| frame.row).peekable();
+        while let Some(callee) = rows.next() {
+            let pair = (rows.peek().copied(), callee);
+            if pair.0.is_none() && !from_outside {
+                break;
+            }
+            let (position, counted_in) = known.entry(pair).or_insert_with(|| {
+                pairs.push((pair, 0));
+                (pairs.len() - 1, None)
+            });
+            if *counted_in != Some(stack) {
+                *counted_in = Some(stack);
+                pairs[*position].1 += weight;
+            }
+        }
+    }
+    pairs
+}
+
+pub(super) fn sampled_call((caller, callee): Pair, weight: u64) -> Call {
+    let link = Link::uncounted(caller, callee, Proof::Sampled, weight as f64);
+    let role = if caller.is_none() { CallRole::EntryPoint } else { CallRole::Plain };
+    Call { role, ..call(&link, weight as f64) }
+}
+
+/// A callee's time goes to its callers by their weights. A cycle counts as one callee, and calls
+/// within it pass nothing. There is one call for each link, in the same order.
+pub fn estimate(evidence: &Evidence) -> CallGraph {
+    let (rows, links) = (evidence.rows.len(), &evidence.links);
+    let passing = || links.iter().filter(|link| link.passes_time());
+    let groups = components(rows, passing().filter_map(|link| Some((link.caller?, link.callee))));
+    let mut group_of = vec![0; rows];
+    for (group, members) in groups.iter().enumerate() {
+        for member in members {
+            group_of[member.index()] = group;
+        }
+    }
+    let enters = |link: &Link| {
+        link.passes_time() && link.caller.is_none_or(|id| group_of[id] != group_of[link.callee])
+    };
+    let mut entering_weight = vec![0.0; groups.len()];
+    for link in links.iter().filter(|link| enters(link)) {
+        entering_weight[group_of[link.callee]] += link.weight;
+    }
+    let charge = |link: &Link, group_time: &[f64]| {
+        let group = group_of[link.callee];
+        let share = if enters(link) { fraction(link.weight, entering_weight[group]) } else { 0.0 };
+        group_time[group] * share
+    };
+
+    let outgoing = CallIndex::new(rows, links, |link| link.caller);
+    let mut totals: Vec<_> = evidence.own_samples().into_iter().map(|own| own as f64).collect();
+    let mut group_time = vec![0.0; groups.len()];
+    for id in groups.iter().flatten().map(|member| FunctionId::new(member.index())) {
+        totals[id] += outgoing.of(id).map(|at| charge(&links[at], &group_time)).sum::<f64>();
+        group_time[group_of[id]] += totals[id];
+    }
+    let calls = links.iter().map(|link| call(link, charge(link, &group_time))).collect();
+    CallGraph { cycles: cycles(&groups, rows), totals, calls }
+}
+
+fn call(link: &Link, samples: f64) -> Call {
+    let &Link { caller, callee, proof, count, weight, line, .. } = link;
+    let role = if proof == Proof::Possible { CallRole::Possible } else { CallRole::Plain };
+    Call { caller, callee, origin: origin(proof), count, samples, weight, role, line }
+}
+
+fn origin(proof: Proof) -> Origin {
+    match proof {
+        Proof::Counted => Origin::Counted,
+        Proof::Tail => Origin::Tail,
+        Proof::Inferred | Proof::Possible => Origin::Inferred,
+        Proof::Sampled => Origin::Sampled,
+    }
+}
+
+/// The groups of rows that reach each other, callees before their callers. Kosaraju's algorithm
+/// does not recurse, and call chains get deep.
+fn components(
+    rows: usize,
+    edges: impl Iterator<Item = (FunctionId, FunctionId)>,
+) -> Vec<Vec<NodeIndex>> {
+    let mut graph = DiGraph::<(), ()>::with_capacity(rows, rows);
+    for _ in 0..rows {
+        graph.add_node(());
+    }
+    for (caller, callee) in edges {
+        graph.add_edge(NodeIndex::new(caller.index()), NodeIndex::new(callee.index()), ());
+    }
+    kosaraju_scc(&graph)
+}
+
+fn cycles(groups: &[Vec<NodeIndex>], rows: usize) -> Vec<Option<u32>> {
+    let mut cycles = vec![None; rows];
+    for (number, members) in (1..).zip(groups.iter().filter(|members| members.len() > 1)) {
+        for member in members {
+            cycles[member.index()] = Some(number);
+        }
+    }
+    cycles
+}

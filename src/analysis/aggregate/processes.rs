@@ -1,0 +1,106 @@
+//! `--per-process`: how each row's own samples are spread over the processes.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::ByProcess;
+use crate::analysis::evidence::Evidence;
+use crate::model::{FunctionId, ProcessTotal, Spread, Task};
+
+/// The tasks of one input that have the same process ID, or none.
+struct Process<'e> {
+    /// Its main thread, or else the first that was sampled.
+    leader: &'e Task,
+    own: FxHashMap<FunctionId, u64>,
+}
+
+pub fn spread(evidence: &Evidence, is_shown: &[bool]) -> ByProcess {
+    let (mut processes, process_of_task) = group(&evidence.tasks);
+    for (location, sample) in evidence.samples.innermost() {
+        if is_shown[location.row] {
+            let process = &mut processes[process_of_task[sample.task as usize]];
+            *process.own.entry(location.row).or_default() += sample.weight;
+        }
+    }
+    let processes = without_bystanders(processes);
+    let totals = totals(&processes);
+
+    // By row: its samples in each process that has any, with the process's position.
+    let mut by_row = vec![Vec::new(); evidence.rows.len()];
+    for (position, process) in processes.iter().enumerate() {
+        for (&row, &samples) in &process.own {
+            by_row[row].push((samples, position));
+        }
+    }
+    let spread = |found: Vec<(u64, usize)>| {
+        let &(max, worst) = found.iter().rev().max_by_key(|&&(samples, _)| samples)?;
+        let samples = || found.iter().map(|&(samples, _)| samples);
+        Some(Box::new(Spread {
+            min: if found.len() == processes.len() { samples().min()? } else { 0 },
+            mean: samples().sum::<u64>() as f64 / processes.len() as f64,
+            max,
+            worst: totals[worst].name.clone(),
+        }))
+    };
+    ByProcess { spreads: by_row.into_iter().map(spread).collect(), totals }
+}
+
+/// The processes, and for each task the position of its own.
+fn group(tasks: &[Task]) -> (Vec<Process<'_>>, Vec<usize>) {
+    let mut processes = Vec::new();
+    let mut positions = FxHashMap::default();
+    let mut process_of_task = Vec::new();
+    for task in tasks {
+        let mut position = processes.len();
+        // Without a process ID it is a whole input, even if that is given twice.
+        if let Some(pid) = task.pid {
+            position = *positions.entry((&task.input, pid)).or_insert(position);
+        }
+        if position == processes.len() {
+            processes.push(Process { leader: task, own: FxHashMap::default() });
+        } else if task.tid == task.pid {
+            processes[position].leader = task;
+        }
+        process_of_task.push(position);
+    }
+    (processes, process_of_task)
+}
+
+/// A shell or a launcher with none of the selected samples would only lower every mean. An idle
+/// rank must count, and it runs the same program as a busy one, or is all that its input has.
+fn without_bystanders(processes: Vec<Process>) -> Vec<Process> {
+    let busy = || processes.iter().filter(|process| !process.own.is_empty());
+    let busy_programs: FxHashSet<_> = busy().map(|process| &process.leader.name).collect();
+    let mut represented: FxHashSet<_> = (processes.iter())
+        .filter(|process| busy_programs.contains(&process.leader.name))
+        .map(|process| &process.leader.input)
+        .collect();
+    let counts = |process: &Process<'_>| {
+        process.leader.pid.is_none() || busy_programs.contains(&process.leader.name)
+    };
+    let mut kept = Vec::new();
+    for process in processes {
+        if counts(&process) || represented.insert(&process.leader.input) {
+            kept.push(process);
+        }
+    }
+    kept
+}
+
+/// A process goes by the name of its input, and by its own too if it is not alone there.
+fn totals(processes: &[Process]) -> Vec<ProcessTotal> {
+    let mut in_input: FxHashMap<&str, usize> = FxHashMap::default();
+    for process in processes {
+        *in_input.entry(&process.leader.input).or_default() += 1;
+    }
+    let total = |process: &Process| {
+        let Task { input, pid, name, .. } = process.leader;
+        let name = match pid {
+            Some(pid) if in_input[input.as_str()] > 1 => {
+                format!("{input}:{}[{pid}]", name.as_deref().unwrap_or_default())
+            }
+            _ => input.clone(),
+        };
+        ProcessTotal { name, pid: *pid, samples: process.own.values().sum() }
+    };
+    processes.iter().map(total).collect()
+}

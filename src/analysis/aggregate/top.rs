@@ -1,0 +1,68 @@
+//! `--top`: shows only the rows with the most self time, and changes no figure of theirs.
+
+use super::Aggregated;
+use super::call_graph::{sampled_call, sampled_pairs};
+use crate::analysis::evidence::{Location, Place, Row};
+use crate::model::{FunctionId, FunctionKind};
+
+const MARKER: &str = "<omitted>";
+
+pub fn keep(mut aggregated: Aggregated, most: usize) -> Aggregated {
+    let rows = &aggregated.evidence.rows;
+    // A report that was saved with `--top` has a marker already.
+    let (old_markers, ranked): (Vec<_>, Vec<_>) = (aggregated.by_self_time().into_iter())
+        .partition(|&id| rows[id].kind == FunctionKind::Omitted);
+    if ranked.len() <= most {
+        return aggregated;
+    }
+    for &id in ranked[most..].iter().chain(&old_markers) {
+        aggregated.is_shown[id] = false;
+        if let Some(object) = rows[id].object {
+            let omitted = &mut aggregated.evidence.header.objects[object].omitted_samples;
+            *omitted.get_or_insert(0) += aggregated.own[id];
+        }
+    }
+    if aggregated.evidence.has_stacks { mark_gaps(aggregated) } else { aggregated }
+}
+
+/// Stands a marker wherever rows are missing from a stack between two that are shown, which would
+/// otherwise seem to call each other.
+fn mark_gaps(mut aggregated: Aggregated) -> Aggregated {
+    let Aggregated { evidence, is_shown, own, graph, .. } = &mut aggregated;
+    let marker = FunctionId::new(evidence.rows.len());
+    is_shown.push(true);
+    let marked = evidence.samples.rewrite(|frames| {
+        let mut marked: Vec<Location> = Vec::new();
+        for frame in frames {
+            // The innermost frame stays, so that its samples are still known as omitted.
+            if is_shown[frame.row] || marked.is_empty() {
+                marked.push(frame);
+            } else if marked.last().is_some_and(|last| is_shown[last.row] && last.row != marker) {
+                marked.push(Location { row: marker, place: Place::Unknown });
+            }
+        }
+        // Beyond the outermost row nothing is joined, unless that would pass for an entry point.
+        if !evidence.starts_at_entry_points {
+            marked.pop_if(|frame| frame.row == marker);
+        }
+        marked
+    });
+    let mut total = 0;
+    for (stack, weight) in marked.by_stack() {
+        if marked.stacks.frames(stack).any(|frame| frame.row == marker) {
+            total += weight;
+        }
+    }
+    for (pair, weight) in sampled_pairs(&marked, evidence.starts_at_entry_points) {
+        if pair.0 == Some(marker) || pair.1 == marker {
+            graph.calls.push(sampled_call(pair, weight));
+        }
+    }
+    evidence.samples = marked;
+    evidence.rows.push(Row { kind: FunctionKind::Omitted, name: MARKER.into(), ..Row::default() });
+    is_shown[marker] = total > 0;
+    own.push(0);
+    graph.totals.push(total as f64);
+    graph.cycles.push(None);
+    aggregated
+}

@@ -1,0 +1,120 @@
+//! The phase that attributes counts: finds each arc's caller, settles the bins that two functions
+//! share, and adds or doubts what the recorder could not see.
+//!
+//! Samples and arcs are each evidence for the other, so what is certain comes first.
+
+mod arcs;
+mod shared_counters;
+mod uncounted;
+
+use std::thread::Scope;
+
+use rustc_hash::FxHashMap;
+
+use super::evidence::{Evidence, Header, Link, Location, Row, Stated, add_counts};
+use super::row_table::RowTable;
+use super::symbolize::{Symbol, Symbolized, owned_by, owners};
+use super::{Located, join};
+use crate::elf::RunningScan;
+use crate::model::{Inclusive, Object, Recording, Samples};
+use uncounted::Completion;
+
+pub struct Attributed(pub(super) Evidence);
+
+/// By object. Each runs on a second thread while the arcs are symbolized and placed.
+pub type Scans<'scope> = FxHashMap<usize, RunningScan<'scope>>;
+
+pub fn start_scans<'scope>(
+    recording: &Recording,
+    objects: &'scope [Located],
+    scope: &'scope Scope<'scope, '_>,
+) -> Scans<'scope> {
+    let mut scans = Scans::default();
+    for object in recording.counts.iter().map(|set| set.object as usize) {
+        if let Some(machine) = objects[object].binary().and_then(|binary| binary.machine_code()) {
+            scans.insert(object, machine.start_scan(scope));
+        }
+    }
+    scans
+}
+
+pub fn attribute(symbolized: Symbolized, mut scans: Scans) -> Attributed {
+    let Symbolized { recording, mut table, samples, mut links, counts, mut findings } = symbolized;
+    let place = |set| arcs::place_callers(&mut table, set, &mut links);
+    let shared_counters: Vec<_> = counts.iter().map(place).collect();
+    let mut links = join::links(links, table.rows.len());
+    count_calls(&mut table.rows, &links);
+    let samples = settle_shared_bins(&mut table, &samples);
+
+    let has_stacks = recording.inclusive == Inclusive::Measured;
+    for (set, shared_counters) in counts.iter().zip(shared_counters) {
+        let references = scans.remove(&set.object).map(RunningScan::finish);
+        let mut completion = Completion::new(&mut table, &mut links, set, references.as_ref());
+        completion.complete(&samples, has_stacks, &mut findings);
+        shared_counters.mark(&mut table, set, &mut findings);
+    }
+    Attributed(Evidence {
+        header: header(recording, &table),
+        rows: table.rows,
+        tasks: recording.tasks.clone(),
+        samples,
+        has_stacks,
+        starts_at_entry_points: false,
+        links,
+        findings,
+        has_lines: false,
+        saved_lines: Vec::new(),
+        stated: Stated::default(),
+    })
+}
+
+fn count_calls(rows: &mut [Row], links: &[Link]) {
+    for link in links {
+        let count = &mut rows[link.callee].count;
+        if link.is_recursive() {
+            count.from_itself = link.count.unwrap_or(0);
+        } else {
+            count.from_others = add_counts(count.from_others, link.count);
+        }
+    }
+}
+
+/// A shared bin goes whole to a function that is known to have run, else to the one with more of
+/// its bytes. All are decided before any is given, so that a guess is no evidence for the next.
+fn settle_shared_bins(table: &mut RowTable, samples: &Samples<Symbol>) -> Samples<Location> {
+    let mut winners = FxHashMap::default();
+    for symbol in samples.stacks.all_frames() {
+        if let Symbol::SharedBin { object, bin } = symbol {
+            let owners = table.binary(object).into_iter().flat_map(|binary| owners(binary, bin));
+            let winner = owners
+                .max_by_key(|&(code, part)| (table.existing(object, code).is_some(), part.width));
+            winners.insert(symbol, winner);
+        }
+    }
+    samples.map(|symbol| match symbol {
+        Symbol::Known(location) => location,
+        Symbol::SharedBin { object, .. } => owned_by(table, object, winners[&symbol]),
+    })
+}
+
+fn header(recording: &Recording, table: &RowTable) -> Header {
+    let mut objects = Vec::new();
+    for (id, recorded) in recording.objects.iter().enumerate() {
+        let (path, build_id) = match table.binary(id) {
+            Some(binary) => (&binary.path, binary.file.build_id()),
+            None => (&recorded.path, recorded.build_id.clone()),
+        };
+        let path = path.display().to_string();
+        objects.push(Object { id, path, build_id, omitted_samples: None });
+    }
+    Header {
+        source: recording.source,
+        seconds_per_sample: recording.seconds_per_sample,
+        total_samples: recording.samples.total(),
+        omitted_functions: 0,
+        inclusive: recording.inclusive,
+        command: recording.command.clone(),
+        cpu_seconds: recording.cpu.map(|cpu| cpu.total()),
+        objects,
+    }
+}

@@ -1,0 +1,213 @@
+//! What is known to have happened, in terms of rows. No total or share is derived from it yet.
+
+use super::Located;
+use super::aggregate::CallGraph;
+use crate::elf::Binary;
+use crate::model::{
+    Bin, Doubt, Finding, FunctionId, FunctionKind, Inclusive, LineSamples, Object, ProcessTotal,
+    Samples, Source, Spread, Task,
+};
+
+pub struct Evidence {
+    pub header: Header,
+    /// A [`FunctionId`] is an index into these until the profile is projected.
+    pub rows: Vec<Row>,
+    pub tasks: Vec<Task>,
+    pub samples: Samples<Location>,
+    /// Whether `samples` have their callers. If not, totals are estimated from `links`.
+    pub has_stacks: bool,
+    /// Whether each stack was cut where it enters a library.
+    pub starts_at_entry_points: bool,
+    /// At most one for each caller and callee.
+    pub links: Vec<Link>,
+    pub findings: Findings,
+    pub has_lines: bool,
+    /// What [`Place::Saved`] refers to.
+    pub saved_lines: Vec<Box<[LineSamples]>>,
+    pub stated: Stated,
+}
+
+/// The figures in a saved report, which lacks some of what they were derived from. Each holds
+/// until a phase changes what it rests on.
+#[derive(Default)]
+pub struct Stated {
+    pub graph: Option<CallGraph>,
+    /// With each row's `saved_spread`.
+    pub processes: Vec<ProcessTotal>,
+}
+
+impl Evidence {
+    pub fn ids(&self) -> impl DoubleEndedIterator<Item = FunctionId> + use<> {
+        (0..self.rows.len()).map(FunctionId::new)
+    }
+
+    /// Each row's own samples.
+    pub fn own_samples(&self) -> Vec<u64> {
+        own_samples(&self.samples, self.rows.len())
+    }
+}
+
+pub fn own_samples(samples: &Samples<Location>, rows: usize) -> Vec<u64> {
+    let mut own = vec![0; rows];
+    for (location, sample) in samples.innermost() {
+        own[location.row] += sample.weight;
+    }
+    own
+}
+
+/// What holds for the profile as a whole.
+#[derive(Clone)]
+pub struct Header {
+    pub source: Source,
+    pub seconds_per_sample: f64,
+    /// Before any narrowing.
+    pub total_samples: u64,
+    /// Rows that a saved report had left out already.
+    pub omitted_functions: u64,
+    pub inclusive: Inclusive,
+    pub command: Option<Vec<String>>,
+    pub cpu_seconds: Option<f64>,
+    pub objects: Vec<Object>,
+}
+
+/// Code that is known to have run. The fields are those of [`crate::Function`].
+#[derive(Clone, Debug, Default)]
+pub struct Row {
+    pub kind: FunctionKind,
+    /// A row with a symbol gets it last, when all the rows that it must differ from are known.
+    pub name: String,
+    pub symbol: Option<String>,
+    pub aliases: Vec<String>,
+    pub object: Option<usize>,
+    pub address: Option<u64>,
+    pub size: Option<u64>,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    pub unit: Option<Box<str>>,
+    pub source_name: Option<Box<str>>,
+    pub stub_for: Option<Box<str>>,
+    pub count: CallCount,
+    pub saved_spread: Option<Box<Spread>>,
+}
+
+impl Row {
+    /// `objects` is empty for a saved report.
+    pub fn binary<'r, 'a>(&self, objects: &'r [Located<'a>]) -> Option<&'r Binary<'a>> {
+        objects.get(self.object?)?.binary()
+    }
+}
+
+/// The counted calls to a row. They stay when narrowing takes its callers away.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct CallCount {
+    pub from_others: Option<u64>,
+    pub from_itself: u64,
+    /// Some finding doubts it.
+    pub is_doubted: bool,
+    /// The doubt that is about this very row.
+    pub mark: Option<Doubt>,
+}
+
+impl CallCount {
+    pub fn mark(&mut self, doubt: Doubt) {
+        self.is_doubted = true;
+        self.mark = Some(doubt);
+    }
+}
+
+/// The sum of two counts, of which either may not have been taken.
+pub fn add_counts(a: Option<u64>, b: Option<u64>) -> Option<u64> {
+    match (a, b) {
+        (Some(a), Some(b)) => Some(a.saturating_add(b)),
+        _ => a.or(b),
+    }
+}
+
+/// One frame of a stack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Location {
+    pub row: FunctionId,
+    pub place: Place,
+}
+
+/// Where in a row's code a frame is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Place {
+    Unknown,
+    /// The sampled instruction starts here.
+    Sampled(Bin),
+    /// An address within the call to the next frame.
+    Call(u64),
+    /// On one of the lines at this index of [`Evidence::saved_lines`].
+    Saved(u32),
+}
+
+/// What is known of one caller and one callee, apart from samples.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Link {
+    /// `None` stands for all callers outside the object.
+    pub caller: Option<FunctionId>,
+    pub callee: FunctionId,
+    pub proof: Proof,
+    pub count: Option<u64>,
+    /// Where totals are estimated, callers share a callee's time in proportion to this.
+    pub weight: f64,
+    /// An address within one of the calls.
+    pub site: Option<u64>,
+    pub line: Option<u32>,
+}
+
+impl Link {
+    pub fn uncounted(
+        caller: Option<FunctionId>,
+        callee: FunctionId,
+        proof: Proof,
+        weight: f64,
+    ) -> Self {
+        Self { caller, callee, proof, count: None, weight, site: None, line: None }
+    }
+
+    pub fn counted(caller: Option<FunctionId>, callee: FunctionId, count: u64) -> Self {
+        Self { count: Some(count), ..Self::uncounted(caller, callee, Proof::Counted, count as f64) }
+    }
+
+    pub fn is_recursive(&self) -> bool {
+        self.caller == Some(self.callee)
+    }
+
+    /// Whether the callee's time can go up it.
+    pub fn passes_time(&self) -> bool {
+        self.proof != Proof::Possible && !self.is_recursive()
+    }
+}
+
+/// How a link is known, from the strongest way to the weakest. See [`crate::Origin`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Proof {
+    Counted,
+    Tail,
+    Inferred,
+    Sampled,
+    /// The caller ran and contains such a call.
+    Possible,
+}
+
+/// At most one finding of each kind, each with the rows that it concerns.
+#[derive(Default)]
+pub struct Findings(pub Vec<(Finding, Vec<FunctionId>)>);
+
+impl Findings {
+    /// If there is one of its kind already, that one gains the rows.
+    pub fn add(&mut self, finding: Finding, rows: Vec<FunctionId>) {
+        match self.0.iter_mut().find(|(known, _)| known.kind() == finding.kind()) {
+            Some((_, known_rows)) => known_rows.extend(rows),
+            None => self.0.push((finding, rows)),
+        }
+    }
+
+    /// Adds it in place of any of its kind.
+    pub fn replace(&mut self, finding: Finding) {
+        self.0.retain(|(known, _)| known.kind() != finding.kind());
+        self.0.push((finding, Vec::new()));
+    }
+}

@@ -1,0 +1,253 @@
+//! The merge phase: adds recordings up as they are read.
+
+use std::mem::take;
+use std::path::{Path, PathBuf};
+
+use rustc_hash::FxHashMap;
+
+use crate::english::span;
+use crate::error::{Error, Result};
+use crate::model::{
+    Arc, CountSet, CpuTime, Finding, Profile, RecordedObject, Recording, Sample, Samples, Scope,
+    Source, StackId, Task,
+};
+
+pub struct Merger {
+    /// Without tasks and times, memory depends on the distinct addresses and not on the files.
+    keeps_tasks: bool,
+    /// The first input's path, and the sum of all but the inputs' weights and arcs.
+    sum: Option<(PathBuf, Recording)>,
+    inputs: usize,
+    total_samples: u64,
+    /// By stack, task and time.
+    weights: FxHashMap<(StackId, u32, u32), u64>,
+    counts: Vec<CountSum>,
+    /// The first finding of each kind, and all the files that had one.
+    findings: Vec<(Finding, Vec<String>)>,
+}
+
+/// One input's arcs stay as they are, because sprof's layout shows their order.
+struct CountSum {
+    first: CountSet,
+    later: Option<FxHashMap<(Option<u64>, u64), u64>>,
+}
+
+impl Merger {
+    pub fn new(keeps_tasks: bool) -> Self {
+        Self {
+            keeps_tasks,
+            sum: None,
+            inputs: 0,
+            total_samples: 0,
+            weights: FxHashMap::default(),
+            counts: Vec::new(),
+            findings: Vec::new(),
+        }
+    }
+
+    pub fn add(&mut self, path: &Path, mut input: Recording) -> Result<()> {
+        self.total_samples = add_totals(self.total_samples, input.samples.total(), path)?;
+        self.inputs += 1;
+        for finding in take(&mut input.findings) {
+            self.add_finding(path, finding);
+        }
+        let counts = take(&mut input.counts);
+        let sum = match &mut self.sum {
+            Some((first_path, sum)) => {
+                if let Some(cause) = mismatch(sum, &self.counts, &input, &counts) {
+                    return Err(cannot_add(path, first_path, &cause));
+                }
+                add_properties(sum, &input);
+                sum
+            }
+            None => &mut self.sum.insert((path.to_owned(), properties(&input))).1,
+        };
+        let objects: Vec<_> = input.objects.iter().map(|object| add_object(sum, object)).collect();
+        let stacks =
+            sum.samples.stacks.graft(&input.samples.stacks, |frame| frame.renumbered(&objects));
+
+        let first_task = sum.tasks.len() as u32;
+        if self.keeps_tasks {
+            let from_here = |task| Task { input: path.display().to_string(), ..task };
+            sum.tasks.extend(input.tasks.into_iter().map(from_here));
+        } else {
+            sum.tasks = vec![Task::default()];
+        }
+        for sample in input.samples.list {
+            let (task, time) =
+                if self.keeps_tasks { (first_task + sample.task, sample.time) } else { (0, 0) };
+            let stack = stacks[sample.stack.index()];
+            *self.weights.entry((stack, task, time)).or_default() += sample.weight;
+        }
+        for set in counts {
+            self.add_counts(CountSet { object: objects[set.object as usize], ..set });
+        }
+        Ok(())
+    }
+
+    fn add_finding(&mut self, path: &Path, finding: Finding) {
+        let file = path.display().to_string();
+        match self.findings.iter_mut().find(|(known, _)| known.kind() == finding.kind()) {
+            Some((_, files)) => files.push(file),
+            None => self.findings.push((finding, vec![file])),
+        }
+    }
+
+    fn add_counts(&mut self, set: CountSet) {
+        let is_same = |sum: &&mut CountSum| {
+            (sum.first.object, sum.first.counting) == (set.object, set.counting)
+        };
+        match self.counts.iter_mut().find(is_same) {
+            Some(sum) => add_arcs(sum.later.get_or_insert_default(), &set.arcs),
+            None => self.counts.push(CountSum { first: set, later: None }),
+        }
+    }
+
+    /// The sum, in an order that does not depend on that of the inputs' samples.
+    pub fn finish(self) -> Option<Recording> {
+        let (_, mut sum) = self.sum?;
+        let Samples { stacks, list } = &mut sum.samples;
+        for ((stack, task, time), weight) in self.weights {
+            list.push(Sample { stack, task, time, weight });
+        }
+        list.sort_unstable_by(|a, b| match a.stack == b.stack {
+            true => (a.task, a.time).cmp(&(b.task, b.time)),
+            false => stacks.frames(a.stack).cmp(stacks.frames(b.stack)),
+        });
+        for CountSum { first: mut set, later } in self.counts {
+            if let Some(mut all) = later {
+                add_arcs(&mut all, &set.arcs);
+                set.arcs =
+                    all.into_iter().map(|((from, to), count)| Arc { from, to, count }).collect();
+                set.arcs.sort_unstable_by_key(|arc| (arc.from, arc.to));
+            }
+            sum.counts.push(set);
+        }
+        for (finding, files) in self.findings {
+            sum.findings.push(match self.inputs {
+                1 => finding,
+                _ => Finding::InFiles { files, finding: Box::new(finding) },
+            });
+        }
+        Some(sum)
+    }
+}
+
+fn add_arcs(sum: &mut FxHashMap<(Option<u64>, u64), u64>, arcs: &[Arc]) {
+    for arc in arcs {
+        let count = sum.entry((arc.from, arc.to)).or_default();
+        *count = count.saturating_add(arc.count);
+    }
+}
+
+/// `recording` without its objects, tasks, samples, counts and findings.
+fn properties(recording: &Recording) -> Recording {
+    Recording {
+        scope: recording.scope.clone(),
+        command: recording.command.clone(),
+        objects: Vec::new(),
+        tasks: Vec::new(),
+        samples: Samples::default(),
+        counts: Vec::new(),
+        findings: Vec::new(),
+        ..*recording
+    }
+}
+
+fn add_properties(sum: &mut Recording, input: &Recording) {
+    if input.scope == Scope::UserSpace {
+        sum.scope = Scope::UserSpace;
+    }
+    sum.cpu = (sum.cpu.zip(input.cpu))
+        .map(|(a, b)| CpuTime { user: a.user + b.user, system: a.system + b.system });
+    sum.lost_samples = sum.lost_samples.saturating_add(input.lost_samples);
+    sum.cut_samples = sum.cut_samples.saturating_add(input.cut_samples);
+    if sum.command != input.command {
+        sum.command = None;
+    }
+}
+
+/// Returns the index of `object` in the sum.
+fn add_object(sum: &mut Recording, object: &RecordedObject) -> u32 {
+    // Histograms are of one object, whatever path each knows it by.
+    if let Some(region) = sum.scope.region()
+        && let Some(known) = sum.objects.get_mut(region.object as usize)
+    {
+        if known.is_given() {
+            known.clone_from(object);
+        }
+        return region.object;
+    }
+    // Copies and inodes differ by rank and by host.
+    let mapped = |object: &RecordedObject| object.mapping.clone().map(|m| (m.offsets, m.deleted));
+    let is_same = |known: &RecordedObject| {
+        known.path.as_os_str() == object.path.as_os_str()
+            && is_same_build(known, object)
+            && mapped(known) == mapped(object)
+    };
+    let index = sum.objects.iter().position(is_same).unwrap_or_else(|| {
+        sum.objects.push(object.clone());
+        sum.objects.len() - 1
+    });
+    index as u32
+}
+
+/// A copy's folder is named after its content, which tells apart builds that have no build ID.
+fn is_same_build(a: &RecordedObject, b: &RecordedObject) -> bool {
+    fn content(object: &RecordedObject) -> Option<&std::ffi::OsStr> {
+        object.copy.as_deref()?.parent()?.file_name()
+    }
+    a.build_id == b.build_id && (a.build_id.is_some() || content(a) == content(b))
+}
+
+fn mismatch(
+    sum: &Recording,
+    sum_counts: &[CountSum],
+    input: &Recording,
+    input_counts: &[CountSet],
+) -> Option<String> {
+    let sampling = |recording: &Recording| (recording.source, recording.seconds_per_sample);
+    if let Some(cause) = other_sampling(sampling(sum), sampling(input)) {
+        return Some(cause);
+    }
+    let (ours, theirs) = sum.scope.region().zip(input.scope.region())?;
+    if let Scope::Program(_) = sum.scope
+        && ours != theirs
+        && !(ours.addresses.is_empty() || theirs.addresses.is_empty())
+    {
+        let (ours, theirs) = (span(&ours.addresses), span(&theirs.addresses));
+        return Some(format!("it is from another program, with code at {theirs}, not {ours}"));
+    }
+    let (a, b) = (&sum.objects[ours.object as usize], &input.objects[theirs.object as usize]);
+    let is_counted_alike = sum_counts
+        .iter()
+        .map(|sum| sum.first.counting)
+        .eq(input_counts.iter().map(|set| set.counting));
+    let is_same = is_counted_alike && (a.is_given() || b.is_given() || is_same_build(a, b));
+    (!is_same).then(|| OTHER_OBJECT.into())
+}
+
+pub(super) const OTHER_OBJECT: &str =
+    "it is from another library or program, or another build of it";
+
+/// Why samples from `theirs` cannot join `ours`. Each is a recorder and its seconds per sample.
+pub(super) fn other_sampling(ours: (Source, f64), theirs: (Source, f64)) -> Option<String> {
+    if ours.0 != theirs.0 {
+        return Some(format!("it holds {}, not {}", theirs.0.description(), ours.0.description()));
+    }
+    let [our_rate, their_rate] = [ours.1, theirs.1].map(|seconds| seconds.recip().round());
+    (ours.1 != theirs.1).then(|| format!("it was sampled at {their_rate} Hz, not {our_rate} Hz"))
+}
+
+pub(super) fn cannot_add(path: &Path, first: &Path, cause: &str) -> Error {
+    Error::file(path, format!("cannot be added to {}: {cause}", first.display()))
+        .advise("Report on them one at a time, or compare them with `soprof diff`.")
+}
+
+/// The samples so far, and those in the file at `path`.
+pub(super) fn add_totals(so_far: u64, more: u64, path: &Path) -> Result<u64> {
+    so_far.checked_add(more).filter(|&total| total <= Profile::MAX_COUNT).ok_or_else(|| {
+        Error::file(path, "it has more samples than any real profile, so it is damaged")
+            .advise("Copy or make the file again.")
+    })
+}

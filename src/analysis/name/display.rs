@@ -1,0 +1,66 @@
+//! The name that a row or a piece of code has by itself.
+
+use std::borrow::Cow;
+
+use crate::analysis::Names;
+use crate::analysis::evidence::Row;
+use crate::elf::{Binary, Code, names};
+
+/// The name of `row` by itself. One without a symbol has its name already.
+pub fn plain(row: &Row, names: Names) -> Cow<'_, str> {
+    match (&row.symbol, &row.stub_for) {
+        (Some(symbol), _) => of_symbol(symbol, row.source_name.as_deref(), names),
+        (_, Some(target)) => format!("{}@plt", of_symbol(target, None, names)).into(),
+        _ => Cow::Borrowed(&row.name),
+    }
+}
+
+/// A name for a note, which may speak of code that has no row.
+pub fn of_code(binary: &Binary, code: Code) -> String {
+    match binary.code_map().naming(code) {
+        Some(naming) => {
+            of_symbol(&String::from_utf8_lossy(naming.symbol), None, Names::Short).into()
+        }
+        None => format!("{}+{:#x}", binary.name(), code.start),
+    }
+}
+
+/// The source functions that a compiler or linker may have folded into this row. Exported aliases
+/// and those with underscores are other names for one function, given on purpose.
+pub fn folded_together(row: &Row) -> Vec<String> {
+    let is_own_function = |stem: &&str| {
+        stem.starts_with("_Z")
+            || stem.starts_with("_R")
+            || row.unit.is_some() && !stem.starts_with('_')
+    };
+    let symbols = row.symbol.iter().chain(&row.aliases).filter(|_| !row.aliases.is_empty());
+    let mut distinct: Vec<String> = Vec::new();
+    for stem in symbols.take(16).map(|symbol| names::parts(symbol).stem).filter(is_own_function) {
+        let name = names::demangle(stem, false).into_owned();
+        if !distinct.contains(&name) {
+            distinct.push(name);
+        }
+    }
+    distinct
+}
+
+/// An alias that tells versions of one symbol apart, such as `work_v1`.
+pub fn plain_alias(row: &Row) -> Option<&str> {
+    row.aliases
+        .iter()
+        .map(String::as_str)
+        .find(|alias| !alias.starts_with("_Z") && !alias.contains('.'))
+}
+
+fn of_symbol<'s>(symbol: &'s str, source_name: Option<&'s str>, names: Names) -> Cow<'s, str> {
+    if names == Names::Raw {
+        return symbol.into();
+    }
+    let parts = names::parts(symbol);
+    let name =
+        source_name.map_or_else(|| names::demangle(parts.stem, names == Names::Full), Cow::from);
+    match parts.clone {
+        Some(clone) => format!("{name} [{clone}]").into(),
+        None => name,
+    }
+}

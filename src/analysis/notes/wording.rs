@@ -1,0 +1,231 @@
+//! The words of every note: what is wrong, why, and the way out.
+
+use crate::english::{count, list, percent, span};
+use crate::escape::{shell_command, shell_word};
+use crate::model::{Examples, Finding, FunctionId, Note, Share, Unlikeness};
+
+pub fn note(finding: &Finding, functions: Vec<FunctionId>) -> Note {
+    Note { kind: finding.kind().to_owned(), message: message(finding), functions }
+}
+
+fn message(finding: &Finding) -> String {
+    use Finding::*;
+    match finding {
+        ArcTableFull { limit } => format!(
+            "ld.so's table of {limit} arcs filled up and later calls were lost, so any count may \
+             be too low. Record each run into a new file, or use `soprof record --stacks`."
+        ),
+        BinNearWrap => "A bin is close to its limit of 65,535 samples, after which it starts \
+                        again at 0, so the hottest code may have lost time. Record shorter runs \
+                        into separate files."
+            .into(),
+        EndsWithinNumber => "The file ends within its last number, and the missing bytes were \
+                             read as zeros. That is right if only zeros were trimmed; otherwise \
+                             copy the whole file again."
+            .into(),
+        HighFrequency { rate, usual_rate } => format!(
+            "The file states {rate} Hz, but many kernels deliver at most {usual_rate} Hz. Shares \
+             hold, while the seconds may be too low: set CPUPROFILE_FREQUENCY to {usual_rate} or \
+             less, or use `soprof record --stacks`."
+        ),
+        MapCutShort => "The file is cut short, and with it the memory map that names the code. \
+                        gperftools writes that only at a normal exit: let the program return from \
+                        main, or use `soprof record --stacks`."
+            .into(),
+        OtherBuildsLoaded { paths } => format!(
+            "The command also loaded or wrote another build of the library ({}), and ld.so adds \
+             all builds to one file. Any name or count here may be wrong: record one build at a \
+             time.",
+            list(paths.iter(), 3)
+        ),
+        RepeatedArcs { repeats, could_be_one_run: true } => format!(
+            "The file has {}: either several runs wrote to it, which lets ld.so count calls for \
+             the wrong function, or one run passed 65,535 arcs, which looks the same. Record each \
+             process into a new file to be sure.",
+            count(*repeats, "repeated arc")
+        ),
+        RepeatedArcs { repeats, could_be_one_run: false } => format!(
+            "Several runs or processes wrote to this file ({}), which lets ld.so count calls for \
+             the wrong function. Record each into a new file, as `soprof record` does, and give \
+             soprof all of them.",
+            count(*repeats, "repeated arc")
+        ),
+        SecondProfile => "The file holds a second profile, from a fork. A child's copy repeats \
+                          the samples from before the fork, so only the first profile was read. \
+                          `soprof record --stacks` follows forks."
+            .into(),
+
+        MisplacedArcs { object, arcs, calls } => format!(
+            "The code of {object} has no place for {} with {}, so the profile is from another \
+             build, at least in part. Those calls are left out, and any name or count here may be \
+             wrong: delete the profile and record again.",
+            count(*arcs, "arc"),
+            count(*calls, "call"),
+        ),
+        RangeEndsElsewhere { program, range } => format!(
+            "The profile covers {}, which is not where the code of {} ends. If the program was \
+             rebuilt since, every name here may be wrong: run it again.",
+            span(range),
+            program.display()
+        ),
+        SamplesOutsideCode { object, share } => format!(
+            "{} lie where {object} has no code, so the profile is from another build, at least in \
+             part. Any name here may be wrong: delete the profile and record again.",
+            of_the_samples(share)
+        ),
+
+        BypassedPlt { names } => format!(
+            "Some calls to {} bypass the PLT, where ld.so counts. A count marked + is a lower \
+             bound, and the counted callers are charged all of the time; `soprof record --stacks` \
+             measures it.",
+            list_examples(names, 5, String::clone)
+        ),
+        CanFork => "The program can fork. A forked child's file repeats what its parent had \
+                    counted until then and gains no samples, so adding the two counts that part \
+                    twice. `soprof record --stacks` follows forks."
+            .into(),
+        CanStartThreads => "The program can start threads, and -pg drops a call while another \
+                            thread is counting one, so counts may be too low. Run it with one \
+                            thread for exact counts."
+            .into(),
+        NoPltCalls { command } => format!(
+            "No calls were counted. ld.so sees only calls through a PLT: none by dlsym, a \
+             function pointer or -fno-plt, and none on ppc64 ELFv1. {} finds the callers.",
+            record("--stacks", command)
+        ),
+        NoPrologueCalls => "No calls were counted, which happens when -pg is given only at link \
+                            time, or everything is inlined into main. Compile each file with -pg \
+                            too."
+            .into(),
+        SharedCounters { groups } => format!(
+            "ld.so keeps one counter for functions that start close together, so a count marked * \
+             may include or lack a neighbour's calls: {}. Rebuild with -falign-functions=32 to \
+             part them.",
+            list_examples(groups, 6, |names| names.join(" with "))
+        ),
+        UncountedClones => "A count marked + is a lower bound: the calls to some of the \
+                            function's clones were not counted, or cannot be told from its own. \
+                            Without --merge-clones each has its row."
+            .into(),
+
+        CutStacks { share } => format!(
+            "{} lack their outer frames, because the stack was too deep or ran through code \
+             without unwind data. Own times hold, but outer functions' totals are that much too \
+             low.",
+            of_the_samples(share)
+        ),
+        FewSamples { samples } => format!(
+            "With only {}, a share can be off by ±{:.0}% of the total. Run longer, or add up \
+             several runs.",
+            count(*samples, "sample"),
+            // The 95% interval of a binomial share, which is widest at one half.
+            98.0 / (*samples as f64).sqrt()
+        ),
+        KernelNotSampled { cpu } => format!(
+            "{:.0}% of the CPU time ({:.2} s of {:.2} s) was in the kernel, which you may not \
+             sample, and is not in this report. Record as root, or set kernel.perf_event_paranoid \
+             to 1.",
+            percent(cpu.system, cpu.total()),
+            cpu.system,
+            cpu.total()
+        ),
+        LostSamples { samples } => format!(
+            "The kernel dropped {} because the recorder fell behind, and they are not in the \
+             totals. Lower --frequency, or raise `ulimit -l` for larger buffers.",
+            count(*samples, "sample")
+        ),
+        NoSamples => "There are no samples: the program used less CPU time than one sample stands \
+                      for. Time spent waiting is not sampled; give it more work."
+            .into(),
+        NoSamplesInLibrary { command } => format!(
+            "There are no samples: under 10 ms were spent in the library's own code, or its work \
+             ran in a forked child, with SIGPROF blocked or under another SIGPROF handler. {} \
+             sees all of those.",
+            record("--stacks", command)
+        ),
+        NoSamplesInProgram { command, own_library } => format!(
+            "There are no samples: -pg samples only the program's own code, so the work is in a \
+             shared library, the kernel or a forked child, or took under 10 ms. {} shows it{}.",
+            record("--stacks", command),
+            own_library.as_ref().map_or(String::new(), |library| {
+                let option = format!("--library {}", shell_word(library));
+                format!(", and {} counts its calls", record(&option, command))
+            })
+        ),
+        TimeOutsideLibrary { sampled_seconds, cpu, command } => format!(
+            "Only {sampled_seconds:.2} s of the command's {:.2} s of CPU time ({:.0}%) are in the \
+             library's own code; the rest went to other objects, the kernel and ld.so's counting. \
+             {} shows where.",
+            cpu.total(),
+            percent(*sampled_seconds, cpu.total()),
+            record("--stacks", command)
+        ),
+
+        DebugData { problems } => format!(
+            "{}. That can cost names and lines, but no samples; install or build the matching \
+             debug data.",
+            list(problems.iter().map(|(object, problem)| format!("{object}: {problem}")), 3)
+        ),
+        FoldedFunctions { groups } => format!(
+            "Functions with identical code were folded into one, so a row's time may be that of \
+             any of them: {}. Build with -fno-ipa-icf and link without --icf to part them.",
+            list(groups.iter().map(|names| names[..names.len().min(3)].join(" or ")), 4)
+        ),
+        MissingObjects { objects, share } => format!(
+            "No names for {}, with {}. Give the recorded file as an argument, or the root of a \
+             tree that holds it as --sysroot.",
+            list(objects.iter().map(|(path, reason)| format!("{path} ({reason})")), 4),
+            of_the_samples(share)
+        ),
+        NoLines { objects } => format!(
+            "No lines or inlined functions are known for {}. Build with -g, or install the debug \
+             package.",
+            list(objects.iter(), 4)
+        ),
+        Stripped { objects, share } => format!(
+            "{} are in code whose name was stripped from {}. Install the debug package, or give \
+             --debug-dir or --debuginfod; --verbose lists the places tried.",
+            of_the_samples(share),
+            list(objects.iter(), 4)
+        ),
+
+        Unlike(cause) => format!("{} Make both the same way.", unlikeness(*cause)),
+        Saved { message, .. } => message.clone(),
+        InFiles { files, finding } => format!("{}: {}", list(files.iter(), 3), message(finding)),
+        InOldProfile(finding) => format!("Old profile: {}", message(finding)),
+        InNewProfile(finding) => format!("New profile: {}", message(finding)),
+    }
+}
+
+fn unlikeness(cause: Unlikeness) -> String {
+    match cause {
+        Unlikeness::Recorders { old, new } => format!(
+            "The old profile is {} and the new one {}, which see different time.",
+            old.description(),
+            new.description()
+        ),
+        Unlikeness::InlinedRows => "Only one report has rows for inlined functions, which takes \
+                                    self time from the real ones."
+            .into(),
+        Unlikeness::Narrowed => "A report was narrowed when it was saved, so a function that \
+                                 seems new or vanished may only have been left out."
+            .into(),
+    }
+}
+
+fn of_the_samples(&Share { samples, total }: &Share) -> String {
+    let percent = percent(samples as f64, total as f64);
+    let decimals = usize::from(samples > 0 && percent < 1.0);
+    format!("{percent:.decimals$}% of the samples ({samples} of {total})")
+}
+
+/// A command to record again, ready to paste.
+fn record(options: &str, command: &Option<Vec<String>>) -> String {
+    let command = command.as_deref().map_or("COMMAND".into(), shell_command);
+    format!("`soprof record {options} -- {command}`")
+}
+
+fn list_examples<T>(examples: &Examples<T>, most: usize, text: impl Fn(&T) -> String) -> String {
+    let items = (0..examples.all).map(|at| examples.first.get(at).map(&text).unwrap_or_default());
+    list(items, most)
+}

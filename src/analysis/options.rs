@@ -1,0 +1,87 @@
+//! What the user asked of a report.
+
+use std::path::{Path, PathBuf};
+
+use regex::Regex;
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Each function's file and line.
+    pub locations: bool,
+    pub lines: Lines,
+    pub inlines: bool,
+    pub listings: Option<Listings>,
+    pub source_map: SourceMap,
+    /// `None` leaves the names of a saved report as they are.
+    pub names: Option<Names>,
+    pub merge_clones: bool,
+    pub narrowing: Narrowing,
+    pub per_process: bool,
+}
+
+/// Whether samples are broken down by source line.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Lines {
+    #[default]
+    No,
+    WhereKnown,
+    /// The user asked, so a lack of them is worth a note.
+    Wanted,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Names {
+    #[default]
+    Short,
+    Full,
+    Raw,
+}
+
+/// Each list stands for the union of its members, and narrows nothing if it is empty.
+#[derive(Clone, Debug, Default)]
+pub struct Narrowing {
+    pub libraries: Vec<String>,
+    pub focus: Vec<Regex>,
+    pub hide: Vec<Regex>,
+    pub top: Option<usize>,
+}
+
+impl Narrowing {
+    /// Whether it changes any figure. `top` only drops rows.
+    pub fn selects_samples(&self) -> bool {
+        !(self.libraries.is_empty() && self.focus.is_empty() && self.hide.is_empty())
+    }
+}
+
+/// Which functions get a listing, and what is in it.
+#[derive(Clone, Debug)]
+pub struct Listings {
+    /// Without a pattern, the hottest functions do.
+    pub pattern: Option<Regex>,
+    pub most: usize,
+    /// A function with less than this percentage of the samples is not among the hottest.
+    pub least_percent: f64,
+    pub source: bool,
+    pub instructions: bool,
+}
+
+/// Old and new folders of source files.
+#[derive(Clone, Debug, Default)]
+pub struct SourceMap(pub Vec<(PathBuf, PathBuf)>);
+
+impl SourceMap {
+    /// Where the source file that was at `path` is now.
+    pub fn apply(&self, path: &str) -> String {
+        fn without_dot(path: &Path) -> &Path {
+            path.strip_prefix(".").unwrap_or(path)
+        }
+        for (old, new) in &self.0 {
+            if let Ok(rest) = without_dot(Path::new(path)).strip_prefix(without_dot(old))
+                && rest.is_relative()
+            {
+                return new.join(rest).display().to_string();
+            }
+        }
+        path.to_owned()
+    }
+}

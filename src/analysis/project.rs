@@ -1,0 +1,165 @@
+//! The last phase: lays the shown rows out as a [`Profile`], in the order that reports rely on.
+
+use std::collections::BTreeMap;
+use std::mem::take;
+
+use rustc_hash::FxHashMap;
+
+use super::aggregate::Aggregated;
+use super::evidence::{Findings, Header, Location, Place, Row};
+use super::source::lines::{self, LineTable, Places};
+use super::source::listing;
+use super::{Located, Options, notes};
+use crate::bytes::reserve_large;
+use crate::model::{
+    Call, Function, FunctionId, FunctionKind, Note, Profile, SCHEMA, Samples, Stack,
+};
+
+/// For each row, its ID in the profile if it is shown.
+type NewIds = [Option<FunctionId>];
+
+pub fn project(mut aggregated: Aggregated, objects: &[Located], options: &Options) -> Profile {
+    let order = aggregated.by_self_time();
+    let mut new_ids = vec![None; aggregated.evidence.rows.len()];
+    for (position, &id) in order.iter().enumerate() {
+        new_ids[id] = Some(FunctionId::new(position));
+    }
+    let dropped = aggregated.evidence.rows.iter().zip(&new_ids).filter(|(_, id)| id.is_none());
+    let dropped = dropped.filter(|(row, _)| row.kind != FunctionKind::Omitted).count() as u64;
+    let mut functions = functions(&mut aggregated, &order);
+    let Aggregated { evidence, graph, by_process, .. } = aggregated;
+
+    let mut line_indices = FxHashMap::default();
+    if evidence.has_lines {
+        let places = places(&evidence.samples, &new_ids, functions.len());
+        for (function, places) in functions.iter_mut().zip(&places) {
+            let binary = function.object.and_then(|object| objects.get(object)?.binary());
+            let LineTable { lines, indices } =
+                lines::break_down(places, binary, &evidence.saved_lines, &options.source_map);
+            function.lines = Some(lines.into());
+            line_indices.extend(indices.into_iter().map(|(at, index)| ((function.id, at), index)));
+        }
+        if !objects.is_empty() {
+            listing::add(&mut functions, &places, evidence.header.total_samples, objects, options);
+        }
+    }
+
+    let mut calls = calls(graph.calls, &new_ids);
+    let mut stacks = Vec::new();
+    // Without stacks, calls keep the order of their file, which sprof's layout shows.
+    if evidence.has_stacks {
+        stacks = self::stacks(&evidence.samples, &new_ids, &line_indices);
+        calls.sort_unstable_by_key(|call| (call.callee, call.caller));
+    }
+    let mut findings = evidence.findings;
+    for finding in notes::about_debug_data(&functions, objects, options) {
+        findings.add(finding, Vec::new());
+    }
+    let Header { source, seconds_per_sample, total_samples, inclusive, cpu_seconds, .. } =
+        evidence.header;
+    let shown_samples: u64 = functions.iter().map(|function| function.self_samples).sum();
+    Profile {
+        schema: SCHEMA,
+        source,
+        seconds_per_sample,
+        total_samples,
+        omitted_samples: total_samples - shown_samples,
+        omitted_functions: evidence.header.omitted_functions.saturating_add(dropped),
+        inclusive,
+        command: evidence.header.command,
+        cpu_seconds,
+        objects: evidence.header.objects,
+        functions,
+        calls,
+        notes: worded(findings, &new_ids),
+        stacks,
+        processes: by_process.totals,
+    }
+}
+
+/// Moves the rows of `order` out, each with its figures. Cycles are numbered as they first appear.
+fn functions(aggregated: &mut Aggregated, order: &[FunctionId]) -> Vec<Function> {
+    let Aggregated { evidence, own, graph, by_process, .. } = aggregated;
+    let mut cycle_numbers = FxHashMap::default();
+    let mut functions = Vec::new();
+    reserve_large(&mut functions, order.len());
+    for &id in order {
+        let row: Row = take(&mut evidence.rows[id]);
+        let next_cycle = cycle_numbers.len() as u32 + 1;
+        functions.push(Function {
+            id: FunctionId::new(functions.len()),
+            kind: row.kind,
+            name: row.name,
+            symbol: row.symbol,
+            aliases: row.aliases,
+            object: row.object,
+            address: row.address,
+            size: row.size,
+            file: row.file,
+            line: row.line,
+            self_samples: own[id],
+            total_samples: graph.totals[id],
+            calls: row.count.from_others,
+            recursive_calls: row.count.from_itself,
+            calls_exact: !row.count.is_doubted,
+            cycle: graph.cycles[id].map(|cycle| *cycle_numbers.entry(cycle).or_insert(next_cycle)),
+            doubt: row.count.mark,
+            unit: row.unit,
+            source_name: row.source_name,
+            stub_for: row.stub_for,
+            lines: None,
+            per_process: by_process.spreads.get_mut(id.index()).and_then(Option::take),
+            listing: None,
+        });
+    }
+    functions
+}
+
+/// Where the own samples of each of so many `functions` are.
+fn places(samples: &Samples<Location>, new_ids: &NewIds, functions: usize) -> Vec<Places> {
+    let mut places = vec![BTreeMap::<Place, u64>::new(); functions];
+    for (location, sample) in samples.innermost() {
+        if let Some(id) = new_ids[location.row] {
+            *places[id].entry(location.place).or_default() += sample.weight;
+        }
+    }
+    places.into_iter().map(Vec::from_iter).collect()
+}
+
+fn calls(calls: Vec<Call>, new_ids: &NewIds) -> Vec<Call> {
+    let renumber = |call: Call| {
+        let caller = match call.caller {
+            Some(caller) => Some(new_ids[caller]?),
+            None => None,
+        };
+        Some(Call { caller, callee: new_ids[call.callee]?, ..call })
+    };
+    calls.into_iter().filter_map(renumber).collect()
+}
+
+/// The stacks whose innermost row is shown, sorted, with equal ones added up.
+fn stacks(
+    samples: &Samples<Location>,
+    new_ids: &NewIds,
+    line_indices: &FxHashMap<(FunctionId, Place), u32>,
+) -> Vec<Stack> {
+    let mut sums: BTreeMap<(Vec<FunctionId>, Option<u32>), u64> = BTreeMap::new();
+    for (stack, weight) in samples.by_stack() {
+        let frames = samples.stacks.frames(stack).map(|frame| new_ids[frame.row]);
+        let Some(frames) = frames.collect::<Option<Vec<_>>>() else { continue };
+        let line_index = line_indices.get(&(frames[0], samples.stacks.innermost(stack).place));
+        *sums.entry((frames, line_index.copied())).or_default() += weight;
+    }
+    let stack = |((frames, line_index), samples)| Stack { frames, samples, line_index };
+    sums.into_iter().map(stack).collect()
+}
+
+fn worded(findings: Findings, new_ids: &NewIds) -> Vec<Note> {
+    let note = |(finding, rows): (_, Vec<FunctionId>)| {
+        let mut functions: Vec<_> = rows.into_iter().filter_map(|id| new_ids[id]).collect();
+        functions.sort_unstable();
+        functions.dedup();
+        notes::note(&finding, functions)
+    };
+    findings.0.into_iter().map(note).collect()
+}

@@ -1,0 +1,103 @@
+//! The select phase: `--library`, `--focus` and `--hide`. It drops and moves samples, and the
+//! figures are derived from those that are left. What it drops is counted, never lost.
+
+mod by_links;
+mod by_stacks;
+
+use std::path::Path;
+
+use regex::Regex;
+
+use super::Narrowing;
+use super::evidence::{Evidence, Row, Stated};
+use super::name::Named;
+use crate::english::list;
+use crate::error::{Error, Result};
+use crate::model::Object;
+use crate::paths::{base_name, is_library_name};
+
+pub struct Selected {
+    pub(super) evidence: Evidence,
+    /// By row. One that is not shown stays, because estimates still share time out to it.
+    pub(super) is_shown: Vec<bool>,
+}
+
+pub fn select(named: Named, narrowing: &Narrowing) -> Result<Selected> {
+    let Named(evidence) = named;
+    let has_stacks = evidence.has_stacks;
+    let mut selected = Selected { is_shown: vec![true; evidence.rows.len()], evidence };
+    if !narrowing.libraries.is_empty() {
+        let is_in_library = rows_in(&selected.evidence, &narrowing.libraries)?;
+        // A histogram is of one object, so there is nothing else to leave out.
+        if has_stacks {
+            selected = by_stacks::keep_under(selected.rederived(), &is_in_library);
+        }
+    }
+    if !narrowing.focus.is_empty() {
+        let is_focus = matching_rows(&selected.evidence.rows, &narrowing.focus);
+        let focus = if has_stacks { by_stacks::focus } else { by_links::focus };
+        selected = focus(selected.rederived(), &is_focus);
+    }
+    if !narrowing.hide.is_empty() {
+        let is_hidden = matching_rows(&selected.evidence.rows, &narrowing.hide);
+        let hide = if has_stacks { by_stacks::hide } else { by_links::hide };
+        selected = hide(selected.rederived(), &is_hidden);
+    }
+    Ok(selected)
+}
+
+impl Selected {
+    /// Forgets the figures that a saved report states, because the samples are about to change.
+    fn rederived(mut self) -> Self {
+        self.evidence.stated = Stated::default();
+        for object in &mut self.evidence.header.objects {
+            object.omitted_samples = None;
+        }
+        self
+    }
+}
+
+/// Which rows any of `patterns` finds.
+pub fn matching_rows(rows: &[Row], patterns: &[Regex]) -> Vec<bool> {
+    rows.iter().map(|row| matches(patterns, &row.name, &row.symbol, &row.aliases)).collect()
+}
+
+/// A pattern finds a row by its name or by any of its symbols.
+pub fn matches(
+    patterns: &[Regex],
+    name: &str,
+    symbol: &Option<String>,
+    aliases: &[String],
+) -> bool {
+    let mut names = symbol.iter().chain(aliases).map(String::as_str).chain([name]);
+    names.any(|name| patterns.iter().any(|pattern| pattern.is_match(name)))
+}
+
+fn rows_in(evidence: &Evidence, libraries: &[String]) -> Result<Vec<bool>> {
+    let objects = &evidence.header.objects;
+    let mut is_wanted = vec![false; objects.len()];
+    for library in libraries {
+        for object in objects_called(library, objects)? {
+            is_wanted[object.id] = true;
+        }
+    }
+    Ok(evidence.rows.iter().map(|row| row.object.is_some_and(|at| is_wanted[at])).collect())
+}
+
+/// The very file, or else those that answer to its name.
+fn objects_called<'o>(library: &str, objects: &'o [Object]) -> Result<Vec<&'o Object>> {
+    let real = |path: &str| Path::new(path).canonicalize().ok();
+    let file = real(library).filter(|_| library.contains('/'));
+    let is_file = |at: &&Object| at.path == library || file.is_some() && real(&at.path) == file;
+    let has_name = |at: &&Object| is_library_name(base_name(&at.path), base_name(library));
+    let mut found: Vec<_> = objects.iter().filter(is_file).collect();
+    if found.is_empty() {
+        found = objects.iter().filter(has_name).collect();
+    }
+    if found.is_empty() {
+        let all = list(objects.iter().map(|object| base_name(&object.path)), 30);
+        let cause = format!("--library {library}: the profile has no samples in or under it");
+        return Err(Error::new(cause).advise(format!("It has {all}.")));
+    }
+    Ok(found)
+}

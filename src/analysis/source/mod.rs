@@ -1,0 +1,58 @@
+//! What debug data adds: inlined frames, and the files and lines of rows, calls and samples.
+
+mod inlines;
+pub mod lines;
+pub mod listing;
+
+use super::evidence::{Evidence, Row};
+use super::notes::Diagnosed;
+use super::{Lines, Located, Options};
+use crate::elf::{Binary, names};
+use crate::model::FunctionKind;
+
+/// The source phase. It reads DWARF only where the options or a Fortran name call for it.
+pub fn describe(diagnosed: Diagnosed, objects: &[Located], options: &Options) -> Evidence {
+    let Diagnosed(mut evidence) = diagnosed;
+    if options.inlines {
+        evidence = inlines::expand(evidence, objects, &options.source_map);
+    }
+    evidence.has_lines = options.lines != Lines::No;
+    // Clones of static functions are told apart by their files.
+    let wants_locations = options.locations || options.merge_clones || evidence.has_lines;
+    for row in evidence.rows.iter_mut().filter(|row| row.kind != FunctionKind::Plt) {
+        declare(row, objects, options, wants_locations);
+    }
+    if evidence.has_lines {
+        for link in &mut evidence.links {
+            let caller = link.caller.map(|id| &evidence.rows[id]);
+            link.line = caller.zip(link.site).and_then(|(row, site)| line_of(row, site, objects));
+        }
+    }
+    evidence
+}
+
+/// Fills in where `row` is defined, and its name in Fortran.
+fn declare(row: &mut Row, objects: &[Located], options: &Options, wants_location: bool) {
+    let may_be_fortran = row.symbol.as_deref().is_some_and(names::may_be_fortran);
+    let Some(address) = row.address.filter(|_| wants_location || may_be_fortran) else { return };
+    let Some(dwarf) = row.binary(objects).and_then(Binary::dwarf) else { return };
+    let Some(frame) = dwarf.frames(address).pop() else { return };
+    if may_be_fortran {
+        row.source_name = dwarf.scoped_name(address, &frame).map(String::into_boxed_str);
+    }
+    if wants_location {
+        let (file, line) = match dwarf.declaration(address, &frame) {
+            (None, _) => (frame.file, frame.line),
+            declared => declared,
+        };
+        row.file = file.map(|file| options.source_map.apply(&file));
+        row.line = line;
+    }
+}
+
+/// The line in `caller` itself, and not in anything inlined into it.
+fn line_of(caller: &Row, site: u64, objects: &[Located]) -> Option<u32> {
+    // The address of a call from unknown code may be anything.
+    caller.address?;
+    caller.binary(objects)?.dwarf()?.frames(site).pop()?.line
+}

@@ -1,0 +1,181 @@
+//! Samples and their stacks. A frame is an address in a recording, and a row later on.
+
+use std::hash::Hash;
+
+use rustc_hash::FxHashMap;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct StackId(u32);
+
+impl StackId {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// Stacks that share their outer frames, so memory grows with code paths and not with time.
+#[derive(Clone, Debug)]
+pub struct StackTree<F> {
+    /// Each stack's outer part, which comes earlier, and its innermost frame.
+    nodes: Vec<(Option<StackId>, F)>,
+    ids: FxHashMap<(Option<StackId>, F), StackId>,
+}
+
+impl<F> Default for StackTree<F> {
+    fn default() -> Self {
+        Self { nodes: Vec::new(), ids: FxHashMap::default() }
+    }
+}
+
+impl<F: Copy + Eq + Hash> StackTree<F> {
+    /// The stack in which `frame` is called from `outer`, or stands alone.
+    pub fn push(&mut self, outer: Option<StackId>, frame: F) -> StackId {
+        *self.ids.entry((outer, frame)).or_insert_with(|| {
+            self.nodes.push((outer, frame));
+            StackId(self.nodes.len() as u32 - 1)
+        })
+    }
+
+    /// The stack of `frames`, which go from the innermost outward. `None` if there are none.
+    pub fn intern(&mut self, frames: &[F]) -> Option<StackId> {
+        frames.iter().rev().fold(None, |outer, &frame| Some(self.push(outer, frame)))
+    }
+
+    /// From the innermost outward.
+    pub fn frames(&self, stack: StackId) -> impl Iterator<Item = F> {
+        let node = |stack: StackId| &self.nodes[stack.index()];
+        std::iter::successors(Some(node(stack)), move |(outer, _)| outer.map(node))
+            .map(|&(_, frame)| frame)
+    }
+
+    pub fn innermost(&self, stack: StackId) -> F {
+        self.nodes[stack.index()].1
+    }
+
+    /// Every frame, once for each way that leads to it.
+    pub fn all_frames(&self) -> impl Iterator<Item = F> {
+        self.nodes.iter().map(|&(_, frame)| frame)
+    }
+
+    /// Adds all stacks of `other`, and returns what each of them is here.
+    pub fn graft<G: Copy>(
+        &mut self,
+        other: &StackTree<G>,
+        mut convert: impl FnMut(G) -> F,
+    ) -> Vec<StackId> {
+        let mut ids: Vec<StackId> = Vec::with_capacity(other.nodes.len());
+        for &(outer, frame) in &other.nodes {
+            ids.push(self.push(outer.map(|outer| ids[outer.index()]), convert(frame)));
+        }
+        ids
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sample {
+    pub stack: StackId,
+    /// An index into the recording's tasks.
+    pub task: u32,
+    /// Where its time bucket begins, in milliseconds from the start. 0 if times were not kept.
+    pub time: u32,
+    /// How many ticks of the sampler it stands for.
+    pub weight: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Samples<F> {
+    pub stacks: StackTree<F>,
+    pub list: Vec<Sample>,
+}
+
+impl<F> Default for Samples<F> {
+    fn default() -> Self {
+        Self { stacks: StackTree::default(), list: Vec::new() }
+    }
+}
+
+impl<F: Copy + Eq + Hash> Samples<F> {
+    /// For a recorder that knows neither threads nor times.
+    pub fn add(&mut self, frames: &[F], weight: u64) {
+        if weight > 0
+            && let Some(stack) = self.stacks.intern(frames)
+        {
+            self.list.push(Sample { stack, task: 0, time: 0, weight });
+        }
+    }
+
+    pub fn total(&self) -> u64 {
+        self.list.iter().fold(0, |total, sample| total.saturating_add(sample.weight))
+    }
+
+    /// Each sample with its innermost frame.
+    pub fn innermost(&self) -> impl Iterator<Item = (F, &Sample)> {
+        self.list.iter().map(|sample| (self.stacks.innermost(sample.stack), sample))
+    }
+
+    /// Each sampled stack once, with its weight over all tasks and times.
+    pub fn by_stack(&self) -> Vec<(StackId, u64)> {
+        let mut positions = vec![None; self.stacks.nodes.len()];
+        let mut totals: Vec<(StackId, u64)> = Vec::new();
+        for sample in &self.list {
+            let position = *positions[sample.stack.index()].get_or_insert_with(|| {
+                totals.push((sample.stack, 0));
+                totals.len() - 1
+            });
+            totals[position].1 += sample.weight;
+        }
+        totals
+    }
+
+    /// Converts every frame by itself.
+    pub fn map<G: Copy + Eq + Hash>(&self, convert: impl FnMut(F) -> G) -> Samples<G> {
+        let mut stacks = StackTree::default();
+        let ids = stacks.graft(&self.stacks, convert);
+        let moved = |sample: &Sample| Sample { stack: ids[sample.stack.index()], ..*sample };
+        Samples { stacks, list: self.list.iter().map(moved).collect() }
+    }
+
+    /// Converts each sampled stack as a whole, once. The samples of one that is left without
+    /// frames are dropped.
+    pub fn rewrite<G: Copy + Eq + Hash>(
+        &self,
+        mut convert: impl FnMut(Vec<F>) -> Vec<G>,
+    ) -> Samples<G> {
+        let mut converted = vec![None; self.stacks.nodes.len()];
+        let mut result = Samples::default();
+        for sample in &self.list {
+            let stack = *converted[sample.stack.index()].get_or_insert_with(|| {
+                result.stacks.intern(&convert(self.stacks.frames(sample.stack).collect()))
+            });
+            if let Some(stack) = stack {
+                result.list.push(Sample { stack, ..*sample });
+            }
+        }
+        result
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn listed(samples: &Samples<char>) -> Vec<(String, u64)> {
+        let stacks = samples.by_stack().into_iter();
+        stacks.map(|(stack, weight)| (samples.stacks.frames(stack).collect(), weight)).collect()
+    }
+
+    #[test]
+    fn stacks_share_their_outer_frames_and_join_when_they_become_equal() {
+        let mut samples = Samples::default();
+        for (frames, weight) in [("cba", 1), ("dba", 10), ("cba", 100), ("a", 1000)] {
+            samples.add(&frames.chars().collect::<Vec<_>>(), weight);
+        }
+        assert_eq!(samples.stacks.all_frames().collect::<String>(), "abcd");
+        assert_eq!(listed(&samples), [("cba".into(), 101), ("dba".into(), 10), ("a".into(), 1000)]);
+
+        let mapped = samples.map(|frame| frame.min('c'));
+        assert_eq!(listed(&mapped), [("cba".into(), 111), ("a".into(), 1000)]);
+        let callers = samples.rewrite(|frames| frames[1..].to_vec());
+        assert_eq!(listed(&callers), [("ba".into(), 111)]);
+    }
+}

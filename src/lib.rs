@@ -19,6 +19,7 @@
 mod analysis;
 mod atomic;
 mod bytes;
+mod capture;
 mod cli;
 mod elf;
 mod english;

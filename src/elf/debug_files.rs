@@ -58,6 +58,11 @@ struct Proof<'p> {
 }
 
 impl<'a> Finder<'a> {
+    /// Looks only where this machine keeps its debug files, and tells nobody.
+    pub fn local(store: &'a Store) -> Self {
+        Self { store, debug_dirs: &[], sysroot: None, debuginfod: false, log: &|_, _| {} }
+    }
+
     /// The debug file of `file`, which was at `paths`. Candidates that fail go to `rejected`.
     pub(super) fn debug_file(
         &self,

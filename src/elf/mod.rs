@@ -26,6 +26,6 @@ pub use debug_files::{Finder, Store, linked_debug_file, under};
 pub use dependencies::{Dependency, dependencies, is_system_path, library_folders};
 pub use dwarf::{Dwarf, SourceFrame};
 pub use file::{ElfFile, hexadecimal, is_elf};
-pub use instructions::{Instruction, Target, Transfer};
+pub use instructions::{Instruction, Isa, Target, Transfer};
 pub use references::References;
 pub use scan::RunningScan;

@@ -11,13 +11,13 @@ use super::report::parse_versioned;
 use super::{InputError, ld_profile, stacks};
 use crate::bytes::Bytes;
 use crate::error::{Error, Result};
-use crate::model::{CpuTime, Finding, RecordedObject, Recording, Scope, Source};
+use crate::model::{CpuTime, Finding, RecordedObject, Recording, Scope, Source, Task};
 
 pub const MANIFEST: &str = "manifest.json";
 pub const OBJECTS: &str = "objects";
 pub const RANK_PREFIX: &str = "rank-";
 const FORMAT: &str = "soprof-recording";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const WHAT: &str = "this recording's manifest";
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -43,8 +43,21 @@ pub struct Manifest {
 #[serde(tag = "mode", rename_all = "kebab-case")]
 pub enum Recorded {
     LdProfile { data: String },
-    Stacks { data: String, frequency: u32, kernel: bool, lost_samples: u64, cut_samples: u64 },
+    Stacks(SampledStacks),
     Ranks { job: String },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SampledStacks {
+    pub data: String,
+    pub frequency: u32,
+    pub kernel: bool,
+    pub lost_samples: u64,
+    pub cut_samples: u64,
+    #[serde(default)]
+    pub bucket_milliseconds: u32,
+    #[serde(default)]
+    pub tasks: Vec<Task>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -93,7 +106,9 @@ pub fn is_recording(folder: &Path) -> bool {
 pub fn owns(file: &Path) -> bool {
     let folder = file.with_file_name("");
     let is_data = |manifest: Manifest| match manifest.recorded {
-        Recorded::LdProfile { data } | Recorded::Stacks { data, .. } => file.ends_with(data),
+        Recorded::LdProfile { data } | Recorded::Stacks(SampledStacks { data, .. }) => {
+            file.ends_with(data)
+        }
         Recorded::Ranks { .. } => false,
     };
     is_recording(&folder)
@@ -135,22 +150,8 @@ pub fn read_part(part: &Path) -> Result<Recording> {
             let path = within(part, data)?;
             ld_profile::read(&open_data(&path)?).map_err(|error| error.at(&path))?
         }
-        &Recorded::Stacks {
-            ref data,
-            frequency: frequency @ 1..,
-            kernel,
-            lost_samples,
-            cut_samples,
-        } => {
-            let path = within(part, data)?;
-            let stacks = stacks::read(&open_data(&path)?, manifest.objects.len());
-            let scope = if kernel { Scope::Everything } else { Scope::UserSpace };
-            Recording {
-                samples: stacks.map_err(|error| error.at(&path))?,
-                lost_samples,
-                cut_samples,
-                ..Recording::of_stacks(Source::Stacks, 1.0 / f64::from(frequency), scope)
-            }
+        Recorded::Stacks(sampled) if sampled.frequency > 0 => {
+            read_stacks(sampled, &within(part, &sampled.data)?, manifest.objects.len())?
         }
         _ => return Err(damaged("it describes no data")),
     };
@@ -174,6 +175,20 @@ pub fn read_part(part: &Path) -> Result<Recording> {
     }
     recording.command = Some(manifest.command);
     recording.cpu = manifest.cpu;
+    Ok(recording)
+}
+
+fn read_stacks(sampled: &SampledStacks, path: &Path, objects: usize) -> Result<Recording> {
+    let scope = if sampled.kernel { Scope::Everything } else { Scope::UserSpace };
+    let seconds_per_sample = 1.0 / f64::from(sampled.frequency);
+    let mut recording = Recording::of_stacks(Source::Stacks, seconds_per_sample, scope);
+    if !sampled.tasks.is_empty() {
+        recording.tasks.clone_from(&sampled.tasks);
+    }
+    recording.samples = stacks::read(&open_data(path)?, objects, recording.tasks.len())
+        .map_err(|error| error.at(path))?;
+    recording.lost_samples = sampled.lost_samples;
+    recording.cut_samples = sampled.cut_samples;
     Ok(recording)
 }
 

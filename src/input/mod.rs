@@ -6,7 +6,7 @@ mod gperftools;
 mod histogram;
 mod ld_profile;
 mod report;
-mod stacks;
+pub mod stacks;
 
 use std::fs::File;
 use std::io;

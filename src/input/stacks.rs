@@ -1,35 +1,79 @@
 //! The stacks of `soprof record --stacks`: text, gzipped on disk, with one line for each.
 //!
 //! ```text
-//! SAMPLES OBJECT:ADDRESS OBJECT:ADDRESS ...
+//! SAMPLES@TASK:TIME,SAMPLES@TASK:TIME,... OBJECT:ADDRESS OBJECT:ADDRESS ...
 //! ```
 //!
-//! OBJECT indexes the manifest's objects and ADDRESS is a hexadecimal ELF address. The interrupted
-//! instruction comes first, and return addresses follow.
+//! TASK and OBJECT index the manifest's lists, TIME is in milliseconds, and ADDRESS is hexadecimal.
+//! The interrupted instruction comes first, and return addresses follow. Version 1 has neither
+//! tasks nor times, so there a line starts with SAMPLES alone.
+
+use std::io::{self, BufWriter, Write};
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
 
 use super::InputError;
-use crate::model::{Frame, MAX_STACK_DEPTH, Samples};
+use crate::model::{Bin, Frame, MAX_STACK_DEPTH, Sample, Samples, StackId, StackTree};
 
-pub(super) fn read(bytes: &[u8], objects: usize) -> Result<Samples<Frame>, InputError> {
+/// `samples` must be sorted by stack.
+pub fn write(stacks: &StackTree<Frame>, samples: &[Sample], out: impl Write) -> io::Result<()> {
+    let mut out = BufWriter::new(GzEncoder::new(out, Compression::new(3)));
+    for same_stack in samples.chunk_by(|a, b| a.stack == b.stack) {
+        for (position, Sample { weight, task, time, .. }) in same_stack.iter().enumerate() {
+            write!(out, "{}{weight}@{task}:{time}", if position > 0 { "," } else { "" })?;
+        }
+        for frame in stacks.frames(same_stack[0].stack) {
+            let (Frame::Native { object, address }
+            | Frame::Range { object, bin: Bin { address, .. } }) = frame;
+            write!(out, " {object}:{address:x}")?;
+        }
+        writeln!(out)?;
+    }
+    out.into_inner()?.try_finish()
+}
+
+/// The manifest has so many `objects` and `tasks`.
+pub(super) fn read(
+    bytes: &[u8],
+    objects: usize,
+    tasks: usize,
+) -> Result<Samples<Frame>, InputError> {
     let mut samples = Samples::default();
     let lines = bytes.split(|&byte| byte == b'\n').enumerate().filter(|(_, line)| !line.is_empty());
     for (index, line) in lines {
-        let (frames, weight) = parse_line(line, objects).ok_or_else(|| {
+        add_line(&mut samples, line, objects, tasks).ok_or_else(|| {
             InputError::Damaged("this file of stacks", format!("line {} is not a stack", index + 1))
         })?;
-        samples.add(&frames, weight);
     }
     Ok(samples)
 }
 
-fn parse_line(line: &[u8], objects: usize) -> Option<(Vec<Frame>, u64)> {
+fn add_line(samples: &mut Samples<Frame>, line: &[u8], objects: usize, tasks: usize) -> Option<()> {
     let mut fields = str::from_utf8(line).ok()?.split_ascii_whitespace();
-    let samples = fields.next()?.parse().ok().filter(|&samples| samples > 0)?;
-    let frame = |field: &str| {
-        let (object, address) = field.split_once(':')?;
-        let object = object.parse().ok().filter(|&object| (object as usize) < objects)?;
-        Some(Frame::Native { object, address: u64::from_str_radix(address, 16).ok()? })
-    };
-    let frames: Vec<_> = fields.take(MAX_STACK_DEPTH + 1).map(frame).collect::<Option<_>>()?;
-    (1..=MAX_STACK_DEPTH).contains(&frames.len()).then_some((frames, samples))
+    let counts = fields.next()?;
+    let frames = fields.take(MAX_STACK_DEPTH + 1).map(|field| parse_frame(field, objects));
+    let frames = frames.collect::<Option<Vec<_>>>().filter(|all| all.len() <= MAX_STACK_DEPTH)?;
+    let stack = samples.stacks.intern(&frames)?;
+    for count in counts.split(',') {
+        samples.list.push(parse_sample(count, stack, tasks)?);
+    }
+    Some(())
+}
+
+fn parse_frame(field: &str, objects: usize) -> Option<Frame> {
+    let (object, address) = field.split_once(':')?;
+    let address = u64::from_str_radix(address, 16).ok()?;
+    Some(Frame::Native { object: parse_index(object, objects)?, address })
+}
+
+fn parse_sample(field: &str, stack: StackId, tasks: usize) -> Option<Sample> {
+    let (weight, place) = field.split_once('@').unwrap_or((field, "0:0"));
+    let (task, time) = place.split_once(':')?;
+    let weight = weight.parse().ok().filter(|&weight| weight > 0)?;
+    Some(Sample { stack, task: parse_index(task, tasks)?, time: time.parse().ok()?, weight })
+}
+
+fn parse_index(text: &str, length: usize) -> Option<u32> {
+    text.parse().ok().filter(|&index| (index as usize) < length)
 }

@@ -22,4 +22,4 @@ pub use recording::{
     Addresses, Arc, Bin, CountSet, Counting, CpuTime, Frame, MAX_STACK_DEPTH, Mapping,
     RecordedObject, Recording, Region, Scope, Task,
 };
-pub use samples::{Sample, Samples, StackId};
+pub use samples::{Sample, Samples, StackId, StackTree};

@@ -3,13 +3,9 @@
 //! One thread only empties the kernel's buffers, so that nothing is lost while the other opens
 //! files, unwinds and adds up.
 
-mod address_spaces;
-mod collector;
-mod events;
 mod files;
 mod ring;
-mod tree;
-mod unwinder;
+mod saver;
 
 use std::os::fd::AsFd;
 use std::sync::mpsc;
@@ -23,8 +19,8 @@ use super::Run;
 use super::child::Program;
 use super::folder::Folder;
 use crate::error::{Error, Result};
-use collector::Message;
 use ring::{Ring, Settings};
+use saver::Message;
 
 /// Larger rings allow deeper copies of the stack, but count against `ulimit -l`.
 const RING_BYTES: [usize; 6] = [8 << 20, 4 << 20, 2 << 20, 1 << 20, 512 << 10, 128 << 10];
@@ -88,10 +84,10 @@ impl Sampler {
     pub fn run(mut self, program: &Program, folder: &Folder) -> Result<Run> {
         let mut child = program.start(&[])?;
         let (sender, receiver) = mpsc::sync_channel(BACKLOG);
-        let settings = self.settings;
+        let (settings, records) = (self.settings, ring::records());
         thread::scope(|scope| {
-            let collector =
-                scope.spawn(move || collector::run(receiver, settings, program, folder));
+            let collector = scope
+                .spawn(move || saver::run(receiver, settings, &program.command_line(), folder));
             let ended = loop {
                 let ended = child.wait_briefly(self.rings.iter().map(AsFd::as_fd));
                 // Whatever happened before this moment is in the rings by the time they are read.
@@ -100,7 +96,7 @@ impl Sampler {
                 let mut events = Vec::new();
                 self.rings
                     .iter_mut()
-                    .for_each(|ring| ring.drain(|record| events.extend(events::parse(record))));
+                    .for_each(|ring| ring.drain(|record| events.extend(records.parse(record))));
                 // If the collector has failed, the command still runs to its end.
                 let _ = sender.send(Message::Round { events, complete_until: now });
                 if let Some(ended) = ended {

@@ -10,7 +10,7 @@ use nix::libc::CLOCK_MONOTONIC;
 use nix::unistd::{SysconfVar, sysconf};
 use perf_event_open_sys::bindings::*;
 
-use super::unwinder::SAMPLED_REGISTERS;
+use crate::capture::{Architecture, PerfRecords};
 
 /// A record's size is 16 bits, and the registers need some of that.
 const MOST_STACK_BYTES: usize = 63 << 10;
@@ -110,17 +110,19 @@ impl AsFd for Ring {
     }
 }
 
+/// The format of this machine's rings.
+pub fn records() -> PerfRecords {
+    let is_x86 = cfg!(target_arch = "x86_64");
+    PerfRecords::new(if is_x86 { Architecture::X86_64 } else { Architecture::Aarch64 })
+}
+
 fn attributes(settings: Settings) -> perf_event_attr {
     let mut attributes = perf_event_attr {
         type_: PERF_TYPE_SOFTWARE,
         size: size_of::<perf_event_attr>() as u32,
         config: PERF_COUNT_SW_CPU_CLOCK.into(),
-        sample_type: (PERF_SAMPLE_TID
-            | PERF_SAMPLE_TIME
-            | PERF_SAMPLE_REGS_USER
-            | PERF_SAMPLE_STACK_USER)
-            .into(),
-        sample_regs_user: SAMPLED_REGISTERS,
+        sample_type: records().sample_type(),
+        sample_regs_user: records().sampled_registers(),
         // Each sample takes this much room, however little of it is filled.
         sample_stack_user: (settings.ring_bytes / 32).clamp(8 << 10, MOST_STACK_BYTES) as u32,
         clockid: CLOCK_MONOTONIC,

@@ -5,26 +5,28 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
+use super::FileId;
+
 #[derive(Clone, Copy)]
-struct Region {
+struct Segment {
     end: u64,
     offset: u64,
-    file: usize,
+    file: FileId,
 }
 
 #[derive(Default)]
-struct Process {
-    regions: BTreeMap<u64, Region>,
+struct AddressSpace {
+    segments: BTreeMap<u64, Segment>,
     /// Besides the first. The memory stays until the last thread has gone.
     other_threads: usize,
 }
 
 #[derive(Default)]
-pub struct AddressSpaces(FxHashMap<u32, Process>);
+pub struct AddressSpaces(FxHashMap<u32, AddressSpace>);
 
 impl AddressSpaces {
     pub fn exec(&mut self, pid: u32) {
-        self.0.insert(pid, Process::default());
+        self.0.insert(pid, AddressSpace::default());
     }
 
     pub fn fork(&mut self, parent: u32, pid: u32) {
@@ -32,8 +34,8 @@ impl AddressSpaces {
         if pid == parent {
             process.other_threads += 1;
         } else {
-            let regions = process.regions.clone();
-            self.0.insert(pid, Process { regions, other_threads: 0 });
+            let segments = process.segments.clone();
+            self.0.insert(pid, AddressSpace { segments, other_threads: 0 });
         }
     }
 
@@ -43,35 +45,36 @@ impl AddressSpaces {
 
     pub fn exit(&mut self, pid: u32) {
         match self.0.get_mut(&pid) {
-            Some(Process { other_threads: count @ 1.., .. }) => *count -= 1,
+            Some(AddressSpace { other_threads: count @ 1.., .. }) => *count -= 1,
             _ => _ = self.0.remove(&pid),
         }
     }
 
     /// Unmapping is not reported, so a closed library stays until another takes its place.
-    pub fn map(&mut self, pid: u32, addresses: Range<u64>, offset: u64, file: usize) {
-        let regions = &mut self.0.entry(pid).or_default().regions;
+    pub fn map(&mut self, pid: u32, addresses: Range<u64>, offset: u64, file: FileId) {
+        let segments = &mut self.0.entry(pid).or_default().segments;
         let earlier =
-            regions.range(..addresses.end).rev().take_while(|(_, old)| old.end > addresses.start);
+            segments.range(..addresses.end).rev().take_while(|(_, old)| old.end > addresses.start);
         for (start, old) in earlier.map(|(&start, &old)| (start, old)).collect::<Vec<_>>() {
-            regions.remove(&start);
+            segments.remove(&start);
             if start < addresses.start {
-                regions.insert(start, Region { end: addresses.start, ..old });
+                segments.insert(start, Segment { end: addresses.start, ..old });
             }
             if old.end > addresses.end {
-                regions.insert(
+                segments.insert(
                     addresses.end,
-                    Region { offset: old.offset.wrapping_add(addresses.end - start), ..old },
+                    Segment { offset: old.offset.wrapping_add(addresses.end - start), ..old },
                 );
             }
         }
-        regions.insert(addresses.start, Region { end: addresses.end, offset, file });
+        segments.insert(addresses.start, Segment { end: addresses.end, offset, file });
     }
 
     /// The file at `address`, and the offset in it.
-    pub fn find(&self, pid: u32, address: u64) -> Option<(usize, u64)> {
-        let (start, region) = self.0.get(&pid)?.regions.range(..=address).next_back()?;
-        (address < region.end).then(|| (region.file, region.offset.wrapping_add(address - start)))
+    pub fn find(&self, pid: u32, address: u64) -> Option<(FileId, u64)> {
+        let (start, segment) = self.0.get(&pid)?.segments.range(..=address).next_back()?;
+        (address < segment.end)
+            .then(|| (segment.file, segment.offset.wrapping_add(address - start)))
     }
 }
 

@@ -1,0 +1,139 @@
+//! Follows a program through its events, and unwinds each sample as it comes.
+
+use super::address_spaces::AddressSpaces;
+use super::events::{Event, EventKind, MappedCode, Snapshot};
+use super::tally::Tally;
+use super::tasks::Tasks;
+use super::unwinder::{Cursor, Outcome, Unwinder};
+use crate::elf::Binary;
+use crate::model::{Frame, RecordedObject, Task};
+
+const MOST_FRAMES: usize = 4096;
+
+/// The same for all mappings of one file.
+pub type FileId = usize;
+
+/// Where the content of mapped files comes from.
+pub trait MappedFiles<'a> {
+    /// Hears of each mapping, before the program can delete or rebuild the file.
+    fn open(&mut self, pid: u32, mapped: &MappedCode) -> FileId;
+
+    /// Stands for code in no file, such as [`RecordedObject::KERNEL`].
+    fn without_file(&mut self, name: &'static str) -> FileId;
+
+    /// Makes `file` one of the recording's objects, because a stack touches it. Returns its index.
+    fn object(&mut self, file: FileId) -> u32;
+
+    fn binary(&self, file: FileId) -> Option<&Binary<'a>>;
+}
+
+pub struct Collector<F> {
+    pub files: F,
+    pub tally: Tally,
+    pub lost_samples: u64,
+    pub cut_samples: u64,
+    spaces: AddressSpaces,
+    tasks: Tasks,
+    unwinder: Unwinder,
+    /// The time of the first event.
+    start: Option<u64>,
+}
+
+impl<'a, F: MappedFiles<'a>> Collector<F> {
+    pub fn new(files: F) -> Self {
+        Self {
+            files,
+            tally: Tally::default(),
+            lost_samples: 0,
+            cut_samples: 0,
+            spaces: AddressSpaces::default(),
+            tasks: Tasks::default(),
+            unwinder: Unwinder::default(),
+            start: None,
+        }
+    }
+
+    /// Events must come in the order of their times.
+    pub fn take(&mut self, Event { time, pid, tid, kind }: Event) {
+        let start = *self.start.get_or_insert(time);
+        match kind {
+            EventKind::Sample(snapshot) => {
+                let frames = self.frames(pid, &snapshot);
+                let milliseconds = time.saturating_sub(start) / 1_000_000;
+                let time = milliseconds.try_into().unwrap_or(u32::MAX);
+                self.tally.add(&frames, self.tasks.index(pid, tid), time);
+            }
+            EventKind::Map(mapped) => {
+                let file = self.files.open(pid, &mapped);
+                self.spaces.map(pid, mapped.addresses, mapped.offset, file);
+            }
+            EventKind::Exec(name) => {
+                self.spaces.exec(pid);
+                self.tasks.rename(tid, name);
+            }
+            EventKind::Rename(name) => self.tasks.rename(tid, name),
+            EventKind::Fork { parent_pid, parent_tid } => {
+                self.spaces.fork(parent_pid, pid);
+                self.tasks.fork(parent_tid, tid);
+            }
+            EventKind::Exit => self.spaces.exit(pid),
+            EventKind::Lost(count) => self.lost_samples += count,
+        }
+    }
+
+    /// What a sample's `task` is an index into.
+    pub fn tasks(&self) -> &[Task] {
+        &self.tasks.sampled
+    }
+
+    pub fn living_processes(&self) -> usize {
+        self.spaces.living()
+    }
+
+    fn frames(&mut self, pid: u32, snapshot: &Snapshot) -> Vec<Frame> {
+        let mut frames = Vec::new();
+        if snapshot.in_kernel {
+            frames.push(self.frame_without_file(RecordedObject::KERNEL));
+        }
+        // During exec and exit, the user registers belong to no program.
+        if let Some(cursor) = Cursor::new(snapshot)
+            && (!snapshot.in_kernel || self.spaces.find(pid, cursor.pc()).is_some())
+            && !self.unwind(pid, cursor, &mut frames)
+        {
+            self.cut_samples += 1;
+        }
+        if frames.is_empty() {
+            frames.push(self.frame_without_file(RecordedObject::UNMAPPED));
+        }
+        frames
+    }
+
+    fn frame_without_file(&mut self, name: &'static str) -> Frame {
+        let file = self.files.without_file(name);
+        Frame::Native { object: self.files.object(file), address: 0 }
+    }
+
+    /// Returns whether the outermost frame was reached.
+    fn unwind(&mut self, pid: u32, mut cursor: Cursor, frames: &mut Vec<Frame>) -> bool {
+        let mut follows_signal = false;
+        while frames.len() < MOST_FRAMES {
+            let Some((file, offset)) = self.spaces.find(pid, cursor.instruction()) else { break };
+            let object = self.files.object(file);
+            let binary = self.files.binary(file);
+            let address = binary.and_then(|binary| binary.file.address_of_offset(offset));
+            let Some((binary, address)) = binary.zip(address) else {
+                frames.push(Frame::Native { object, address: 0 });
+                break;
+            };
+            // Readers step back one byte from every frame but the first and those after a signal.
+            let is_taken_as_is = frames.is_empty() || follows_signal;
+            frames.push(Frame::Native { object, address: address + u64::from(!is_taken_as_is) });
+            match self.unwinder.step(&mut cursor, file, binary, address) {
+                Outcome::Caller => follows_signal = cursor.is_interrupted,
+                Outcome::Outermost => return true,
+                Outcome::Cut => break,
+            }
+        }
+        false
+    }
+}

@@ -1,0 +1,66 @@
+//! What any sampler reports of a running program.
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+use super::Architecture;
+
+#[derive(Debug, PartialEq)]
+pub struct Event {
+    /// In nanoseconds of the monotonic clock.
+    pub time: u64,
+    pub pid: u32,
+    pub tid: u32,
+    pub kind: EventKind,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum EventKind {
+    Sample(Box<Snapshot>),
+    Map(MappedCode),
+    /// With the thread's new name.
+    Exec(String),
+    Rename(String),
+    /// A new thread if the parent's process is the same.
+    Fork {
+        parent_pid: u32,
+        parent_tid: u32,
+    },
+    Exit,
+    /// So many samples were dropped.
+    Lost(u64),
+}
+
+/// A thread at one tick of its clock.
+#[derive(Debug, PartialEq)]
+pub struct Snapshot {
+    pub in_kernel: bool,
+    /// `None` once the thread has given up its user state.
+    pub registers: Option<Registers>,
+    /// From the stack pointer upward.
+    pub stack: Vec<u8>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Registers {
+    pub architecture: Architecture,
+    pub pc: u64,
+    /// By their numbers in DWARF.
+    pub values: [Option<u64>; 32],
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct MappedCode {
+    pub addresses: Range<u64>,
+    /// Where in the file the first address is.
+    pub offset: u64,
+    /// As the kernel gives it: a path, or a name such as `[vdso]` or `//anon`.
+    pub path: PathBuf,
+    pub identity: FileIdentity,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum FileIdentity {
+    BuildId(String),
+    Inode { major: u32, minor: u32, inode: u64, generation: u64 },
+}

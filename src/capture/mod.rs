@@ -1,0 +1,18 @@
+//! From events (maps, tasks, registers and stack bytes) to samples with whole stacks. It makes no
+//! system call, and the architecture is a value, so any host can unwind what any other recorded.
+
+mod address_spaces;
+mod architecture;
+mod collector;
+mod events;
+mod perf_records;
+mod tally;
+mod tasks;
+#[cfg(test)]
+pub mod tests;
+mod unwinder;
+
+pub use architecture::Architecture;
+pub use collector::{Collector, FileId, MappedFiles};
+pub use events::{Event, FileIdentity, MappedCode};
+pub use perf_records::PerfRecords;

@@ -1,0 +1,78 @@
+//! Counts samples by stack, task and time, in memory that does not grow with the length of the run.
+
+use std::mem::take;
+
+use rustc_hash::FxHashMap;
+
+use crate::model::{Frame, Sample, StackId, StackTree};
+
+const FIRST_BUCKET_MILLISECONDS: u32 = 10;
+/// With more counters than this, time buckets are widened.
+const MOST_COUNTERS: usize = 1 << 19;
+
+pub struct Tally {
+    pub stacks: StackTree<Frame>,
+    pub bucket_milliseconds: u32,
+    /// By stack, task, and the start of the bucket.
+    counters: FxHashMap<(StackId, u32, u32), u64>,
+    most_counters: usize,
+}
+
+impl Default for Tally {
+    fn default() -> Self {
+        Self {
+            stacks: StackTree::default(),
+            bucket_milliseconds: FIRST_BUCKET_MILLISECONDS,
+            counters: FxHashMap::default(),
+            most_counters: MOST_COUNTERS,
+        }
+    }
+}
+
+impl Tally {
+    /// `time` is in milliseconds from the start.
+    pub fn add(&mut self, frames: &[Frame], task: u32, time: u32) {
+        let Some(stack) = self.stacks.intern(frames) else { return };
+        self.count(Sample { stack, task, time, weight: 1 });
+        // Once one bucket holds the whole run, only its many stacks and tasks are to blame.
+        while self.counters.len() > self.most_counters && self.bucket_milliseconds <= time / 2 {
+            self.bucket_milliseconds *= 2;
+            for ((stack, task, time), weight) in take(&mut self.counters) {
+                self.count(Sample { stack, task, time, weight });
+            }
+        }
+    }
+
+    fn count(&mut self, Sample { stack, task, time, weight }: Sample) {
+        let bucket = time - time % self.bucket_milliseconds;
+        *self.counters.entry((stack, task, bucket)).or_default() += weight;
+    }
+
+    /// Sorted by stack, task and time.
+    pub fn samples(&self) -> Vec<Sample> {
+        let sample = |(&(stack, task, time), &weight)| Sample { stack, task, time, weight };
+        let mut samples: Vec<_> = self.counters.iter().map(sample).collect();
+        samples.sort_unstable_by_key(|sample| (sample.stack, sample.task, sample.time));
+        samples
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn buckets_widen_as_the_run_grows_and_no_sample_is_lost() {
+        let mut tally = Tally { most_counters: 100, ..Tally::default() };
+        for time in 0..100_000 {
+            tally.add(&[Frame::Native { object: 0, address: u64::from(time % 3) }], 0, time);
+        }
+        let samples = tally.samples();
+        assert_eq!((tally.bucket_milliseconds, samples.len()), (5120, 60));
+        for bucket in (0..97_280).step_by(5120) {
+            let in_bucket = samples.iter().filter(|sample| sample.time == bucket);
+            assert_eq!(in_bucket.map(|sample| sample.weight).sum::<u64>(), 5120);
+        }
+        assert_eq!(samples.iter().map(|sample| sample.weight).sum::<u64>(), 100_000);
+    }
+}

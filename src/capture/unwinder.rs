@@ -1,0 +1,221 @@
+//! Walks a copied stack by `.eh_frame`.
+//!
+//! It follows every register and evaluates expressions, because signal frames, PLTs, ld.so's
+//! resolver and realigned stacks need that. It never falls back on frame pointers: a guess could
+//! name a wrong caller, where a cut stack is counted and reported.
+
+use gimli::{
+    CfaRule, Encoding, EvaluationResult, Location, Register, RegisterRule, UnwindContext,
+    UnwindExpression, Value,
+};
+use rustc_hash::FxHashMap;
+
+use super::events::{Registers, Snapshot};
+use super::{Architecture, FileId};
+use crate::elf::Binary;
+
+/// A program's entry code has no caller, and often no unwind data to say so.
+const ENTRY_CODE_BYTES: u64 = 128;
+const MOST_EXPRESSION_STEPS: u32 = 100;
+
+/// One frame's registers, and the stack that they point into.
+#[derive(Clone)]
+pub struct Cursor<'s> {
+    registers: Registers,
+    /// Whether the program counter is at an interrupted instruction and not a return address.
+    pub is_interrupted: bool,
+    stack: &'s [u8],
+    stack_start: u64,
+}
+
+impl<'s> Cursor<'s> {
+    pub fn new(snapshot: &'s Snapshot) -> Option<Self> {
+        let registers = snapshot.registers.clone()?;
+        let stack_start = registers.values[usize::from(registers.architecture.stack_pointer().0)]?;
+        Some(Self { registers, is_interrupted: true, stack: &snapshot.stack, stack_start })
+    }
+
+    pub fn pc(&self) -> u64 {
+        self.registers.pc
+    }
+
+    /// An address within the instruction that this frame is at. A call can be a function's last.
+    pub fn instruction(&self) -> u64 {
+        self.pc().wrapping_sub(u64::from(!self.is_interrupted))
+    }
+
+    fn register(&self, register: Register) -> Option<u64> {
+        *self.registers.values.get(usize::from(register.0))?
+    }
+
+    fn set_register(&mut self, register: Register, value: Option<u64>) {
+        if let Some(slot) = self.registers.values.get_mut(usize::from(register.0)) {
+            *slot = value;
+        }
+    }
+
+    fn read(&self, address: u64) -> Option<u64> {
+        let offset = usize::try_from(address.checked_sub(self.stack_start)?).ok()?;
+        Some(u64::from_le_bytes(*self.stack.get(offset..)?.first_chunk()?))
+    }
+}
+
+pub enum Outcome {
+    /// The cursor is now at the caller.
+    Caller,
+    Outermost,
+    /// There is a caller, but it cannot be found.
+    Cut,
+}
+
+struct Rules {
+    cfa: CfaRule<usize>,
+    registers: Vec<(Register, RegisterRule<usize>)>,
+    is_signal_frame: bool,
+}
+
+#[derive(Default)]
+pub struct Unwinder {
+    context: Box<UnwindContext<usize>>,
+    known: FxHashMap<(FileId, u64), Option<Rules>>,
+}
+
+impl Unwinder {
+    /// Moves `cursor`, which is at `address` in `binary`, to its caller.
+    pub fn step(
+        &mut self,
+        cursor: &mut Cursor,
+        file: FileId,
+        binary: &Binary,
+        address: u64,
+    ) -> Outcome {
+        let architecture = cursor.registers.architecture;
+        if Architecture::of(&binary.file) != Some(architecture) {
+            return Outcome::Cut;
+        }
+        let rules = (self.known.entry((file, address)))
+            .or_insert_with(|| rules_at(&mut self.context, architecture, binary, address));
+        let Some(rules) = rules else {
+            let is_entry_code = address.wrapping_sub(binary.file.header.e_entry) < ENTRY_CODE_BYTES;
+            return if is_entry_code { Outcome::Outermost } else { Outcome::Cut };
+        };
+        if rules.registers.contains(&(architecture.return_address(), RegisterRule::Undefined)) {
+            return Outcome::Outermost;
+        }
+        match caller(cursor, rules, binary) {
+            Some(caller) if caller.pc() == 0 => Outcome::Outermost,
+            Some(caller) => {
+                *cursor = caller;
+                Outcome::Caller
+            }
+            None => Outcome::Cut,
+        }
+    }
+}
+
+fn rules_at(
+    context: &mut UnwindContext<usize>,
+    architecture: Architecture,
+    binary: &Binary,
+    address: u64,
+) -> Option<Rules> {
+    let unwind = binary.unwind();
+    let Some(entry) = unwind.entry_at(address) else {
+        // lld and mold give their stubs no unwind data, but a stub has done nothing to the stack.
+        return binary.code_map().is_in_stub(address).then(|| rules_at_entry(architecture));
+    };
+    let row =
+        entry.unwind_info_for_address(&unwind.frames, &unwind.bases, context, address).ok()?;
+    let registers = row.registers().cloned().collect();
+    Some(Rules { cfa: row.cfa().clone(), registers, is_signal_frame: entry.is_signal_trampoline() })
+}
+
+/// The rules just after a call.
+fn rules_at_entry(architecture: Architecture) -> Rules {
+    let pushed = architecture.pushed_by_call();
+    let registers = match pushed {
+        0 => Vec::new(),
+        _ => vec![(architecture.return_address(), RegisterRule::Offset(-pushed))],
+    };
+    let cfa = CfaRule::RegisterAndOffset { register: architecture.stack_pointer(), offset: pushed };
+    Rules { cfa, registers, is_signal_frame: false }
+}
+
+fn caller<'s>(callee: &Cursor<'s>, rules: &Rules, binary: &Binary) -> Option<Cursor<'s>> {
+    let architecture = callee.registers.architecture;
+    let cfa = match rules.cfa {
+        CfaRule::RegisterAndOffset { register, offset } => {
+            callee.register(register)?.wrapping_add_signed(offset)
+        }
+        CfaRule::Expression(expression) => evaluate(callee, binary, expression, None)?,
+    };
+    let mut caller = callee.clone();
+    caller.set_register(architecture.stack_pointer(), Some(cfa));
+    for (register, rule) in &rules.registers {
+        let value = match *rule {
+            // An epilogue has popped it already, though the rule still names its old place.
+            RegisterRule::Offset(offset)
+                if cfa.wrapping_add_signed(offset) < callee.stack_start =>
+            {
+                callee.register(*register)
+            }
+            RegisterRule::Offset(offset) => callee.read(cfa.wrapping_add_signed(offset)),
+            RegisterRule::ValOffset(offset) => Some(cfa.wrapping_add_signed(offset)),
+            RegisterRule::Register(other) => callee.register(other),
+            RegisterRule::SameValue => callee.register(*register),
+            RegisterRule::Expression(place) => {
+                evaluate(callee, binary, place, Some(cfa)).and_then(|at| callee.read(at))
+            }
+            RegisterRule::ValExpression(value) => evaluate(callee, binary, value, Some(cfa)),
+            _ => None,
+        };
+        caller.set_register(*register, value);
+    }
+    caller.registers.pc =
+        architecture.plain_address(caller.register(architecture.return_address())?);
+    caller.is_interrupted = rules.is_signal_frame;
+    // Only a leaf that keeps its return address in a register may leave the stack as it is.
+    let (before, after) = (
+        callee.register(architecture.stack_pointer())?,
+        caller.register(architecture.stack_pointer())?,
+    );
+    (after > before || rules.is_signal_frame || callee.is_interrupted && caller.pc() != callee.pc())
+        .then_some(caller)
+}
+
+fn evaluate(
+    cursor: &Cursor,
+    binary: &Binary,
+    expression: UnwindExpression<usize>,
+    cfa: Option<u64>,
+) -> Option<u64> {
+    let encoding = Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 1 };
+    let mut evaluation = expression.get(&binary.unwind().frames).ok()?.evaluation(encoding);
+    evaluation.set_max_iterations(MOST_EXPRESSION_STEPS);
+    if let Some(cfa) = cfa {
+        evaluation.set_initial_value(cfa);
+    }
+    let mut state = evaluation.evaluate();
+    loop {
+        state = match state.ok()? {
+            EvaluationResult::Complete => break,
+            // On x86-64 this column is the instruction pointer, which a PLT's rule depends on.
+            EvaluationResult::RequiresRegister { register: gimli::X86_64::RA, .. }
+                if cursor.registers.architecture == Architecture::X86_64 =>
+            {
+                evaluation.resume_with_register(Value::Generic(cursor.pc()))
+            }
+            EvaluationResult::RequiresRegister { register, .. } => {
+                evaluation.resume_with_register(Value::Generic(cursor.register(register)?))
+            }
+            EvaluationResult::RequiresMemory { address, size: 8, .. } => {
+                evaluation.resume_with_memory(Value::Generic(cursor.read(address)?))
+            }
+            _ => return None,
+        };
+    }
+    match evaluation.as_result().first()?.location {
+        Location::Address { address } => Some(address),
+        _ => None,
+    }
+}

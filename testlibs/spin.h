@@ -5,8 +5,23 @@
 #include <stdlib.h>
 #include <time.h>
 
+/* With BY_CLOCK a turn is a nanosecond of the thread's CPU time, so that shares of time do not
+   depend on the machine's speed, which drifts. The clock is read after so many passes. */
+#ifdef BY_CLOCK
+static inline __attribute__((always_inline)) unsigned long cpu_nanoseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+  return now.tv_sec * 1000000000ul + now.tv_nsec;
+}
+#define REPEAT(turns, passes)                                                  \
+  for (unsigned long end = cpu_nanoseconds() + (turns); cpu_nanoseconds() < end;) \
+    for (int pass = 0; pass < (passes); pass++)
+#else
+#define REPEAT(turns, passes) for (unsigned long turn = 0; turn < (turns); turn++)
+#endif
+
 #define SPIN(turns, x)                                                         \
-  for (unsigned long turn = 0; turn < (turns); turn++) {                       \
+  REPEAT(turns, 50000) {                                                       \
     (x) = (x) * 1664525u + 1013904223u;                                        \
     __asm__ volatile("" : "+r"(x));                                            \
   }
@@ -21,6 +36,9 @@
 
 /* The turns that take the seconds in the first argument, or else `seconds`. */
 static inline unsigned long turns_for(int argc, char **argv, double seconds) {
+#ifdef BY_CLOCK
+  return (argc > 1 ? atof(argv[1]) : seconds) * 1e9;
+#endif
   const unsigned long trial = 4000000;
   double fastest = 1e9;
   unsigned x = 1;

@@ -55,7 +55,7 @@ impl<'a> Located<'a> {
 pub fn analyse(recording: &Recording, objects: &[Located], options: &Options) -> Result<Profile> {
     let attributed = thread::scope(|scope| {
         let scans = counts::start_scans(recording, objects, scope);
-        let symbolized = symbolize::symbolize(recording, objects);
+        let symbolized = symbolize::symbolize(recording, objects, options);
         counts::attribute(symbolized, scans)
     });
     let diagnosed = notes::diagnose(attributed, recording, objects);

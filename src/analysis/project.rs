@@ -19,6 +19,8 @@ use crate::model::{
 type NewIds = [Option<FunctionId>];
 
 pub fn project(mut aggregated: Aggregated, objects: &[Located], options: &Options) -> Profile {
+    // The calls have replaced them, and a large profile can use the room.
+    aggregated.evidence.links = Vec::new();
     let order = aggregated.by_self_time();
     let mut new_ids = vec![None; aggregated.evidence.rows.len()];
     for (position, &id) in order.iter().enumerate() {
@@ -143,15 +145,20 @@ fn stacks(
     new_ids: &NewIds,
     line_indices: &FxHashMap<(FunctionId, Place), u32>,
 ) -> Vec<Stack> {
-    let mut sums: BTreeMap<(Vec<FunctionId>, Option<u32>), u64> = BTreeMap::new();
+    let mut all = Vec::new();
     for (stack, weight) in samples.by_stack() {
         let frames = samples.stacks.frames(stack).map(|frame| new_ids[frame.row]);
         let Some(frames) = frames.collect::<Option<Vec<_>>>() else { continue };
         let line_index = line_indices.get(&(frames[0], samples.stacks.innermost(stack).place));
-        *sums.entry((frames, line_index.copied())).or_default() += weight;
+        all.push(Stack { frames, samples: weight, line_index: line_index.copied() });
     }
-    let stack = |((frames, line_index), samples)| Stack { frames, samples, line_index };
-    sums.into_iter().map(stack).collect()
+    all.sort_unstable_by(|a, b| (&a.frames, a.line_index).cmp(&(&b.frames, b.line_index)));
+    let equal = all.chunk_by_mut(|a, b| (&a.frames, a.line_index) == (&b.frames, b.line_index));
+    let add_up = |equal: &mut [Stack]| {
+        let samples = equal.iter().map(|stack| stack.samples).sum();
+        Stack { samples, ..take(&mut equal[0]) }
+    };
+    equal.map(add_up).collect()
 }
 
 fn worded(findings: Findings, new_ids: &NewIds) -> Vec<Note> {

@@ -14,6 +14,8 @@ pub struct RowTable<'r, 'a> {
     pub rows: Vec<Row>,
     /// The code that each row was made for.
     codes: Vec<Option<Code>>,
+    /// For each object, its rows.
+    ids: Vec<Vec<FunctionId>>,
     recorded: &'r [RecordedObject],
     objects: &'r [Located<'a>],
     /// For each object, the rows of its symbols.
@@ -33,6 +35,7 @@ impl<'r, 'a> RowTable<'r, 'a> {
         Self {
             rows: Vec::new(),
             codes: Vec::new(),
+            ids: vec![Vec::new(); objects.len()],
             recorded,
             objects,
             by_symbol: vec![Vec::new(); objects.len()],
@@ -85,6 +88,7 @@ impl<'r, 'a> RowTable<'r, 'a> {
     }
 
     fn add(&mut self, object: usize, code: Option<Code>, row: Row) {
+        self.ids[object].push(FunctionId::new(self.rows.len()));
         self.rows.push(Row { object: Some(object), ..row });
         self.codes.push(code);
     }
@@ -95,8 +99,7 @@ impl<'r, 'a> RowTable<'r, 'a> {
 
     /// The rows so far that lie in `object`.
     pub fn ids_in(&self, object: usize) -> impl DoubleEndedIterator<Item = FunctionId> {
-        let ids = (0..self.rows.len()).map(FunctionId::new);
-        ids.filter(move |&id| self.rows[id].object == Some(object))
+        self.ids[object].iter().copied()
     }
 }
 

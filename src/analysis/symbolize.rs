@@ -3,19 +3,20 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Located;
 use super::evidence::{Findings, Link, Location, Place, Proof};
 use super::row_table::RowTable;
+use super::{Lines, Located, Options};
 use crate::elf::{Binary, Code, CodeKind, ControlFlow};
 use crate::model::{
-    Addresses, Arc, Bin, CountSet, Counting, Finding, Frame, FunctionId, Recording, Samples,
+    Addresses, Arc, Bin, CountSet, Counting, Finding, Frame, FunctionId, Recording, Sample,
+    Samples, StackId, StackTree,
 };
 
 pub struct Symbolized<'r, 'a> {
     pub recording: &'r Recording,
     pub table: RowTable<'r, 'a>,
     pub samples: Samples<Symbol>,
-    /// One for each pair of neighbouring frames, for the sake of its call site.
+    /// One for each pair of neighbouring frames, if the lines of calls are wanted.
     pub links: Vec<Link>,
     pub counts: Vec<ArcsByCallee<'r, 'a>>,
     pub findings: Findings,
@@ -42,6 +43,7 @@ pub struct ArcsByCallee<'r, 'a> {
 pub fn symbolize<'r, 'a>(
     recording: &'r Recording,
     objects: &'r [Located<'a>],
+    options: &Options,
 ) -> Symbolized<'r, 'a> {
     let mut table = RowTable::new(&recording.objects, objects);
     let mut findings = Findings::default();
@@ -53,11 +55,21 @@ pub fn symbolize<'r, 'a>(
     let mut frames = FrameResolver {
         table,
         addresses: recording.addresses,
+        recorded: &recording.samples.stacks,
+        stacks: StackTree::default(),
+        callers: recording.samples.stacks.table(None),
         known: FxHashMap::default(),
+        wants_links: options.lines != Lines::No,
         links: Vec::new(),
         linked: FxHashSet::default(),
     };
-    let samples = recording.samples.rewrite(|stack| frames.resolve_stack(&stack));
+    let mut list = Vec::with_capacity(recording.samples.list.len());
+    for same_stack in recording.samples.list.chunk_by(|a, b| a.stack == b.stack) {
+        if let Some(stack) = frames.resolve(same_stack[0].stack) {
+            list.extend(same_stack.iter().map(|&sample| Sample { stack, ..sample }));
+        }
+    }
+    let samples = Samples { stacks: frames.stacks, list };
     Symbolized { recording, table: frames.table, samples, links: frames.links, counts, findings }
 }
 
@@ -126,8 +138,13 @@ pub fn owned_by(table: &mut RowTable, object: usize, owner: Option<(Code, Bin)>)
 struct FrameResolver<'r, 'a> {
     table: RowTable<'r, 'a>,
     addresses: Addresses,
+    recorded: &'r StackTree<Frame>,
+    stacks: StackTree<Symbol>,
+    /// For each recorded stack, what it became as the outer part of another.
+    callers: Vec<Option<StackId>>,
     /// By object, address, and whether that is of an interrupted instruction.
     known: FxHashMap<(u32, u64, bool), Resolved>,
+    wants_links: bool,
     links: Vec<Link>,
     linked: FxHashSet<(FunctionId, FunctionId)>,
 }
@@ -141,43 +158,57 @@ struct Resolved {
 }
 
 impl FrameResolver<'_, '_> {
-    fn resolve_stack(&mut self, frames: &[Frame]) -> Vec<Symbol> {
-        let mut symbols = Vec::with_capacity(frames.len());
+    /// Walks outward only until it meets a part that an earlier stack had.
+    fn resolve(&mut self, stack: StackId) -> Option<StackId> {
+        let mut new_parts = Vec::new();
+        let mut outer = None;
         let mut callee: Option<Resolved> = None;
-        for &frame in frames {
-            let (object, address) = match frame {
+        for part in self.recorded.parts(stack) {
+            let (object, address) = match self.recorded.innermost(part) {
                 Frame::Native { object, address } => (object, address),
                 Frame::Range { object, bin } => {
-                    symbols.push(self.resolve_bin(object as usize, bin));
+                    new_parts.push((None, self.resolve_bin(object as usize, bin)));
                     continue;
                 }
             };
             let is_interrupted = callee.is_none_or(|callee| callee.is_signal_return);
-            let resolved =
-                *self.known.entry((object, address, is_interrupted)).or_insert_with(|| {
-                    resolve(
-                        &mut self.table,
-                        object as usize,
-                        address,
-                        is_interrupted,
-                        self.addresses,
-                    )
-                });
-            let place = match (resolved.address, callee) {
-                (None, _) => Place::Unknown,
-                (Some(address), None) => Place::Sampled(Bin { address, width: 1 }),
-                (Some(address), Some(_)) => Place::Call(address),
+            let resolved = self.resolve_address(object, address, is_interrupted);
+            let place = match callee {
+                None => resolved.address.map(|address| Place::Sampled(Bin { address, width: 1 })),
+                Some(callee) => {
+                    self.link(resolved, callee.row);
+                    resolved.address.map(Place::Call)
+                }
             };
-            if let Some(callee) = callee
-                && self.linked.insert((resolved.row, callee.row))
-            {
-                let link = Link::uncounted(Some(resolved.row), callee.row, Proof::Sampled, 0.0);
-                self.links.push(Link { site: resolved.address, ..link });
+            let as_caller = (!is_interrupted).then_some(part);
+            outer = as_caller.and_then(|part| self.callers[part.index()]);
+            if outer.is_some() {
+                break;
             }
-            symbols.push(Symbol::Known(Location { row: resolved.row, place }));
+            let location = Location { row: resolved.row, place: place.unwrap_or(Place::Unknown) };
+            new_parts.push((as_caller, Symbol::Known(location)));
             callee = Some(resolved);
         }
-        symbols
+        for (as_caller, symbol) in new_parts.into_iter().rev() {
+            outer = Some(self.stacks.append(outer, symbol));
+            if let Some(part) = as_caller {
+                self.callers[part.index()] = outer;
+            }
+        }
+        outer
+    }
+
+    fn resolve_address(&mut self, object: u32, address: u64, is_interrupted: bool) -> Resolved {
+        *self.known.entry((object, address, is_interrupted)).or_insert_with(|| {
+            look_up(&mut self.table, object as usize, address, is_interrupted, self.addresses)
+        })
+    }
+
+    fn link(&mut self, caller: Resolved, callee: FunctionId) {
+        if self.wants_links && self.linked.insert((caller.row, callee)) {
+            let link = Link::uncounted(Some(caller.row), callee, Proof::Sampled, 0.0);
+            self.links.push(Link { site: caller.address, ..link });
+        }
     }
 
     fn resolve_bin(&mut self, object: usize, bin: Bin) -> Symbol {
@@ -189,7 +220,7 @@ impl FrameResolver<'_, '_> {
     }
 }
 
-fn resolve(
+fn look_up(
     table: &mut RowTable,
     object: usize,
     recorded: u64,

@@ -46,7 +46,9 @@ impl AddressSpaces {
     pub fn exit(&mut self, pid: u32) {
         match self.0.get_mut(&pid) {
             Some(AddressSpace { other_threads: count @ 1.., .. }) => *count -= 1,
-            _ => _ = self.0.remove(&pid),
+            _ => {
+                self.0.remove(&pid);
+            }
         }
     }
 

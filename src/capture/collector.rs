@@ -4,7 +4,7 @@ use super::address_spaces::AddressSpaces;
 use super::events::{Event, EventKind, MappedCode, Snapshot};
 use super::tally::Tally;
 use super::tasks::Tasks;
-use super::unwinder::{Cursor, Outcome, Unwinder};
+use super::unwinder::{Cursor, Unwinder, Unwound};
 use crate::elf::Binary;
 use crate::model::{Frame, RecordedObject, Task};
 
@@ -129,9 +129,9 @@ impl<'a, F: MappedFiles<'a>> Collector<F> {
             let is_taken_as_is = frames.is_empty() || follows_signal;
             frames.push(Frame::Native { object, address: address + u64::from(!is_taken_as_is) });
             match self.unwinder.step(&mut cursor, file, binary, address) {
-                Outcome::Caller => follows_signal = cursor.is_interrupted,
-                Outcome::Outermost => return true,
-                Outcome::Cut => break,
+                Unwound::Caller => follows_signal = cursor.is_interrupted,
+                Unwound::Outermost => return true,
+                Unwound::Cut => break,
             }
         }
         false

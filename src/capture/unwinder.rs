@@ -60,7 +60,7 @@ impl<'s> Cursor<'s> {
     }
 }
 
-pub enum Outcome {
+pub enum Unwound {
     /// The cursor is now at the caller.
     Caller,
     Outermost,
@@ -88,27 +88,27 @@ impl Unwinder {
         file: FileId,
         binary: &Binary,
         address: u64,
-    ) -> Outcome {
+    ) -> Unwound {
         let architecture = cursor.registers.architecture;
         if Architecture::of(&binary.file) != Some(architecture) {
-            return Outcome::Cut;
+            return Unwound::Cut;
         }
         let rules = (self.known.entry((file, address)))
             .or_insert_with(|| rules_at(&mut self.context, architecture, binary, address));
         let Some(rules) = rules else {
             let is_entry_code = address.wrapping_sub(binary.file.header.e_entry) < ENTRY_CODE_BYTES;
-            return if is_entry_code { Outcome::Outermost } else { Outcome::Cut };
+            return if is_entry_code { Unwound::Outermost } else { Unwound::Cut };
         };
         if rules.registers.contains(&(architecture.return_address(), RegisterRule::Undefined)) {
-            return Outcome::Outermost;
+            return Unwound::Outermost;
         }
         match caller(cursor, rules, binary) {
-            Some(caller) if caller.pc() == 0 => Outcome::Outermost,
+            Some(caller) if caller.pc() == 0 => Unwound::Outermost,
             Some(caller) => {
                 *cursor = caller;
-                Outcome::Caller
+                Unwound::Caller
             }
-            None => Outcome::Cut,
+            None => Unwound::Cut,
         }
     }
 }

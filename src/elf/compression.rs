@@ -40,7 +40,9 @@ fn expand(method: u32, mut packed: &[u8], size: u64) -> io::Result<Vec<u8>> {
     }
     let mut data = Vec::new();
     match method {
-        ZLIB => _ = flate2::bufread::ZlibDecoder::new(packed).take(size).read_to_end(&mut data)?,
+        ZLIB => {
+            flate2::bufread::ZlibDecoder::new(packed).take(size).read_to_end(&mut data)?;
+        }
         // lld compresses in parallel, one frame for each part.
         ZSTD => {
             while !packed.is_empty() && (data.len() as u64) < size {
@@ -86,7 +88,8 @@ fn xz_size(stream: &[u8]) -> Option<usize> {
                     5 + usize::from(control >= 0xc0) + length(at + 3)?,
                 ),
             };
-            (at, size) = (at + stored, size.saturating_add(expanded));
+            at += stored;
+            size = size.saturating_add(expanded);
         }
         at = (at + 1).next_multiple_of(4) + check_bytes;
     }

@@ -276,7 +276,9 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
                     .and_then(|(jumper, through_plt): (Code, bool)| through_plt.then_some(jumper));
             };
             match untried.pop() {
-                None => _ = chain.pop(),
+                None => {
+                    chain.pop();
+                }
                 Some((next, through_plt)) if next == callee => {
                     if found.replace((*jumper, through_plt)).is_some() {
                         return None;

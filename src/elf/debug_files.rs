@@ -52,7 +52,7 @@ pub struct DebugFile<'a> {
 
 /// What a candidate must show to be used.
 #[derive(Clone, Copy)]
-struct Proof<'p> {
+struct Expected<'p> {
     build_id: Option<&'p str>,
     crc: Option<u32>,
 }
@@ -72,10 +72,10 @@ impl<'a> Finder<'a> {
     ) -> Option<DebugFile<'a>> {
         let build_id = file.build_id();
         let build_id = build_id.as_deref();
-        let by_id = Proof { build_id, crc: None };
+        let by_id = Expected { build_id, crc: None };
         let linked = debug_link(file).into_iter().flat_map(|(name, crc)| {
             let places = paths.iter().flat_map(move |path| self.link_places(path, name));
-            places.map(move |place| (place, Proof { build_id, crc: Some(crc) }))
+            places.map(move |place| (place, Expected { build_id, crc: Some(crc) }))
         });
         let candidates = (self.build_id_places(build_id, ".debug").map(|place| (place, by_id)))
             .chain(linked)
@@ -91,7 +91,7 @@ impl<'a> Finder<'a> {
     ) -> Result<Option<DebugFile<'a>>, String> {
         let Some((name, id)) = supplement_link(debug) else { return Ok(None) };
         let id = hexadecimal(id);
-        let proof = Proof { build_id: Some(&id), crc: None };
+        let expected = Expected { build_id: Some(&id), crc: None };
         let real_path = debug_path.canonicalize().unwrap_or_else(|_| debug_path.to_owned());
         let mut places = vec![real_path.with_file_name("").join(name)];
         places.extend(self.sysroot.map(|sysroot| under(sysroot, name)));
@@ -101,7 +101,7 @@ impl<'a> Finder<'a> {
         }
         let places = (places.into_iter().chain(self.build_id_places(Some(&id), ".debug")))
             .chain(self.debuginfod_places(Some(&id), "debuginfo"));
-        self.first_match(places.map(|place| (place, proof)), &[], &mut Vec::new())
+        self.first_match(places.map(|place| (place, expected)), &[], &mut Vec::new())
             .map(Some)
             .ok_or_else(|| format!("its dwz supplement {} was not found", name.display()))
     }
@@ -113,18 +113,18 @@ impl<'a> Finder<'a> {
 
     fn first_match<'p>(
         &self,
-        candidates: impl Iterator<Item = (PathBuf, Proof<'p>)>,
+        candidates: impl Iterator<Item = (PathBuf, Expected<'p>)>,
         itself: &[&Path],
         rejected: &mut Vec<String>,
     ) -> Option<DebugFile<'a>> {
         let mut tried: Vec<PathBuf> = itself.iter().flat_map(|path| path.canonicalize()).collect();
         let mut absent = Vec::new();
-        for (path, proof) in candidates {
+        for (path, expected) in candidates {
             // A download lands in a place that was empty a moment ago.
             if tried.contains(&path) && !(absent.contains(&path) && path.exists()) {
                 continue;
             }
-            match self.store.map(&path).and_then(|bytes| check(bytes, proof)) {
+            match self.store.map(&path).and_then(|bytes| check(bytes, expected)) {
                 Ok(file) => {
                     (self.log)(&path, "used");
                     return Some(DebugFile { path, file });
@@ -215,15 +215,15 @@ pub fn linked_debug_file(file: &ElfFile, path: &Path) -> Option<PathBuf> {
     places.into_iter().find(|place| place.is_file() && *place != path)
 }
 
-fn check<'a>(bytes: &'a [u8], proof: Proof) -> io::Result<ElfFile<'a>> {
+fn check<'a>(bytes: &'a [u8], expected: Expected) -> io::Result<ElfFile<'a>> {
     let file = ElfFile::parse_debug_file(bytes).map_err(io::Error::other)?;
     let build_id = file.build_id().or_else(|| Some(hexadecimal(debug_sup(&file)?.1)));
     // A debug link's CRC is proof enough where one of the two files has no build ID.
-    let must_agree = proof.crc.is_none() || (proof.build_id.is_some() && build_id.is_some());
-    if must_agree && build_id.as_deref() != proof.build_id {
+    let must_agree = expected.crc.is_none() || (expected.build_id.is_some() && build_id.is_some());
+    if must_agree && build_id.as_deref() != expected.build_id {
         return Err(io::Error::other("its build ID is that of another build"));
     }
-    if proof.crc.is_some_and(|crc| crc != crc32fast::hash(bytes)) {
+    if expected.crc.is_some_and(|crc| crc != crc32fast::hash(bytes)) {
         return Err(io::Error::other("its CRC does not match the debug link"));
     }
     Ok(file)

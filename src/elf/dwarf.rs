@@ -29,7 +29,7 @@ pub struct SourceFrame<'a> {
 }
 
 type Units<'a> = Vec<(UnitHeader<Slice<'a>>, OnceCell<Option<Unit<Slice<'a>>>>)>;
-type Entry<'u, 'a> = (UnitRef<'u, Slice<'a>>, UnitOffset);
+type Die<'u, 'a> = (UnitRef<'u, Slice<'a>>, UnitOffset);
 
 pub struct Dwarf<'a> {
     context: addr2line::Context<Slice<'a>>,
@@ -177,14 +177,14 @@ impl<'a> Dwarf<'a> {
         None
     }
 
-    fn origins(&self, address: u64, frame: &SourceFrame) -> impl Iterator<Item = Entry<'_, 'a>> {
+    fn origins(&self, address: u64, frame: &SourceFrame) -> impl Iterator<Item = Die<'_, 'a>> {
         let unit = self.context.find_dwarf_and_unit(address).skip_all_loads();
         unit.zip(frame.entry).into_iter().flat_map(|entry| self.linked(entry))
     }
 
     /// An entry, and then those that it is a copy or the definition of.
-    fn linked<'u>(&'u self, first: Entry<'u, 'a>) -> impl Iterator<Item = Entry<'u, 'a>> {
-        let follow = |&(unit, offset): &Entry<'_, 'a>| {
+    fn linked<'u>(&'u self, first: Die<'u, 'a>) -> impl Iterator<Item = Die<'u, 'a>> {
+        let follow = |&(unit, offset): &Die<'_, 'a>| {
             let entry = unit.entry(offset).ok()?;
             let link = entry.attr_value(DW_AT_abstract_origin);
             Some((
@@ -203,7 +203,7 @@ impl<'a> Dwarf<'a> {
         .take(MAX_LINKS)
     }
 
-    fn entry_at(&self, offset: DebugInfoOffset, in_supplement: bool) -> Option<Entry<'_, 'a>> {
+    fn entry_at(&self, offset: DebugInfoOffset, in_supplement: bool) -> Option<Die<'_, 'a>> {
         let sections = if in_supplement { self.sections.sup()? } else { &self.sections };
         let units = self.units[usize::from(in_supplement)].get_or_init(|| {
             let mut headers = sections.units();

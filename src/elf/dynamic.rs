@@ -7,9 +7,9 @@ use std::os::unix::ffi::OsStrExt;
 use goblin::elf::dynamic::*;
 use goblin::elf::program_header::PT_DYNAMIC;
 use goblin::elf::section_header::{SHF_ALLOC, SHT_DYNSYM, SHT_REL, SHT_RELA};
-use goblin::elf::sym::{Sym, Symtab};
 
 use super::file::{ElfFile, slice, string_at};
+use super::symbol_table::SymbolTable;
 
 const DT_RELRSZ: u64 = 35;
 const DT_RELR: u64 = 36;
@@ -18,7 +18,7 @@ const DT_RELR: u64 = 36;
 pub struct Dynamic<'a> {
     entries: Vec<(u64, u64)>,
     pub(super) strings: &'a [u8],
-    pub(super) symbols: Symtab<'a>,
+    pub(super) symbols: SymbolTable<'a>,
     /// One 16-bit version index for each symbol.
     pub(super) versions: &'a [u8],
 }
@@ -36,7 +36,10 @@ impl<'a> Dynamic<'a> {
         let table = |tag| dynamic.get(tag).and_then(|address| file.bytes_from(address));
         let symbols = table(DT_SYMTAB)
             .zip(symbol_count(file, table(DT_GNU_HASH), table(DT_HASH)))
-            .and_then(|(bytes, count)| Symtab::parse(bytes, 0, count, file.ctx).ok());
+            .and_then(|(bytes, count)| {
+                bytes.get(..count.checked_mul(SymbolTable::entry_size(layout))?)
+            })
+            .map(|bytes| SymbolTable::new(bytes, layout));
         let (strings, versions) = (table(DT_STRTAB), table(DT_VERSYM));
         dynamic.strings = strings.unwrap_or_default();
         dynamic.versions = versions.unwrap_or_default();
@@ -71,7 +74,7 @@ impl<'a> Dynamic<'a> {
 /// The dynamic table does not give the number of symbols, but either hash table implies it.
 fn symbol_count(file: &ElfFile, gnu_hash: Option<&[u8]>, hash: Option<&[u8]>) -> Option<usize> {
     if let Some(section) = file.sections.iter().find(|s| s.header.sh_type == SHT_DYNSYM) {
-        return Some(section.data?.len() / Sym::size(file.ctx.container));
+        return Some(section.data?.len() / SymbolTable::entry_size(file.layout));
     }
     let Some(table) = gnu_hash else {
         return Some(file.layout.u32(hash?, 4)? as usize);

@@ -16,6 +16,7 @@ pub mod names;
 mod plt;
 mod references;
 mod scan;
+mod symbol_table;
 mod symbols;
 mod unwind;
 

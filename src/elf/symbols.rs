@@ -9,13 +9,14 @@ use goblin::elf::sym::*;
 use rustc_hash::FxHashMap;
 
 use super::file::{ElfFile, string_at};
+use super::symbol_table::SymbolTable;
 
 const HIDDEN_VERSION: u16 = 0x8000;
 const NONE: u32 = u32::MAX;
 
 /// One table entry. Its strings stay in the file until a row needs them.
 #[derive(Clone, Copy)]
-struct Entry {
+struct TableEntry {
     start: u64,
     size: u32,
     name: u32,
@@ -63,7 +64,7 @@ pub struct Naming<'a> {
 #[derive(Default)]
 pub struct Symbols<'a> {
     strings: Vec<&'a [u8]>,
-    entries: Vec<Entry>,
+    entries: Vec<TableEntry>,
     groups: Vec<Group>,
     /// Where to start searching: the first group of each slice of the address range.
     shortcuts: Vec<u32>,
@@ -78,18 +79,24 @@ impl<'a> Symbols<'a> {
     /// Reads the tables of `file`, and the `.symtab` of its `debug_file`.
     pub fn new(file: &ElfFile<'a>, debug_file: Option<&ElfFile<'a>>) -> Self {
         let mut symbols = Self::default();
-        let places = Places::new(file);
+        let rules = EntryRules::new(file);
         let dynamic = &file.dynamic;
-        symbols.add(&places, &dynamic.symbols, dynamic.strings, Some(dynamic.versions));
+        symbols.add(&rules, dynamic.symbols, dynamic.strings, Some(dynamic.versions));
         for (table, strings) in std::iter::once(file).chain(debug_file).filter_map(symtab) {
-            symbols.add(&places, &table, strings, None);
+            symbols.add(&rules, table, strings, None);
         }
         symbols.group();
         symbols
     }
 
     /// Only the dynamic table comes with `versions`.
-    fn add(&mut self, places: &Places, table: &Symtab, strings: &'a [u8], versions: Option<&[u8]>) {
+    fn add(
+        &mut self,
+        rules: &EntryRules,
+        table: SymbolTable,
+        strings: &'a [u8],
+        versions: Option<&[u8]>,
+    ) {
         let mut unit = NONE;
         self.entries.reserve(table.len());
         for (index, symbol) in table.iter().enumerate() {
@@ -102,11 +109,11 @@ impl<'a> Symbols<'a> {
             {
                 self.end_of_text = Some(symbol.st_value);
             }
-            let Some(start) = places.function_start(&symbol, strings) else { continue };
+            let Some(start) = rules.function_start(&symbol, strings) else { continue };
             let is_local = symbol.st_bind() == STB_LOCAL;
-            let version = versions.and_then(|table| places.file.layout.u16(table, 2 * index));
+            let version = versions.and_then(|table| rules.file.layout.u16(table, 2 * index));
             self.has_local_names |= is_local && versions.is_none();
-            self.entries.push(Entry {
+            self.entries.push(TableEntry {
                 start,
                 size: symbol.st_size.try_into().unwrap_or(u32::MAX),
                 name: symbol.st_name as u32,
@@ -207,7 +214,7 @@ impl<'a> Symbols<'a> {
             .filter(|&(id, _)| self.is_exported(id) && !self.is_ifunc(id))
     }
 
-    fn entries_of(&self, id: SymbolId) -> impl Iterator<Item = &Entry> {
+    fn entries_of(&self, id: SymbolId) -> impl Iterator<Item = &TableEntry> {
         let group = &self.groups[id.index()];
         self.entries[group.first as usize..].iter().take_while(|entry| entry.start == group.start)
     }
@@ -225,7 +232,7 @@ impl<'a> Symbols<'a> {
         self.groups.iter().any(|group| group.is_ifunc)
     }
 
-    fn name(&self, entry: &Entry) -> &'a [u8] {
+    fn name(&self, entry: &TableEntry) -> &'a [u8] {
         let name = string_at(self.strings[entry.table as usize], entry.name as usize);
         // `f@@V2` is `f`.
         &name[..memchr::memchr(b'@', name).filter(|&at| at > 0).unwrap_or(name.len())]
@@ -254,7 +261,7 @@ impl<'a> Symbols<'a> {
 
     fn best_name<'e>(&'e self, id: SymbolId, as_ifunc: bool) -> Naming<'a> {
         let size = self.groups[id.index()].size;
-        let rank = |&(entry, name): &(&Entry, &'a [u8])| {
+        let rank = |&(entry, name): &(&TableEntry, &'a [u8])| {
             (
                 entry.size != 0 && entry.size < size,
                 (st_type(entry.info) == STT_GNU_IFUNC) != as_ifunc,
@@ -268,7 +275,7 @@ impl<'a> Symbols<'a> {
         let named = self.entries_of(id).map(|entry| (entry, self.name(entry)));
         let mut aliases = Vec::new();
         // Most often all are one name, from both tables.
-        let better = |a: (&'e Entry, &'a [u8]), b: (&'e Entry, &'a [u8])| {
+        let better = |a: (&'e TableEntry, &'a [u8]), b: (&'e TableEntry, &'a [u8])| {
             if a.1 == b.1 && a.0.is_exported != b.0.is_exported {
                 return if a.0.is_exported { a } else { b };
             }
@@ -285,22 +292,21 @@ impl<'a> Symbols<'a> {
     }
 }
 
-fn symtab<'a>(file: &ElfFile<'a>) -> Option<(Symtab<'a>, &'a [u8])> {
+fn symtab<'a>(file: &ElfFile<'a>) -> Option<(SymbolTable<'a>, &'a [u8])> {
     let section = file.sections.iter().find(|section| section.header.sh_type == SHT_SYMTAB)?;
     let strings = file.sections.get(section.header.sh_link as usize)?.data?;
-    let count = section.data?.len() / Sym::size(file.ctx.container);
-    Some((Symtab::parse(section.data?, 0, count, file.ctx).ok()?, strings))
+    Some((SymbolTable::new(section.data?, file.layout), strings))
 }
 
 /// Turns symbols into code addresses, by the rules of the file's machine.
-struct Places<'f, 'a> {
+struct EntryRules<'f, 'a> {
     file: &'f ElfFile<'a>,
     instructions: Vec<Range<u64>>,
     /// On ppc64 ELFv1 a symbol marks a descriptor. These are the relocated words of the file.
     descriptors: Option<FxHashMap<u64, u64>>,
 }
 
-impl<'f, 'a> Places<'f, 'a> {
+impl<'f, 'a> EntryRules<'f, 'a> {
     fn new(file: &'f ElfFile<'a>) -> Self {
         let has_descriptors = file.header.e_machine == EM_PPC64 && file.header.e_flags & 3 < 2;
         let descriptors = has_descriptors.then(|| {

@@ -26,13 +26,13 @@ const DEEPEST: Range<usize> = 252..255;
 /// Most kernels tick no faster than this, whatever rate is asked for.
 const USUAL_TICK_RATE: u64 = 250;
 
-struct Header {
+struct FileHeader {
     layout: Layout,
     period: u64,
     length: usize,
 }
 
-fn header(bytes: &[u8]) -> Option<Header> {
+fn header(bytes: &[u8]) -> Option<FileHeader> {
     Layout::ALL.into_iter().find_map(|layout| {
         let word = |index: usize| layout.word(bytes, index * layout.word_size);
         let [0, words @ 3..=16, 0, period @ (1..), 0] =
@@ -40,7 +40,7 @@ fn header(bytes: &[u8]) -> Option<Header> {
         else {
             return None;
         };
-        Some(Header { layout, period, length: (2 + words as usize) * layout.word_size })
+        Some(FileHeader { layout, period, length: (2 + words as usize) * layout.word_size })
     })
 }
 

@@ -18,22 +18,35 @@ impl StackId {
 pub struct StackTree<F> {
     /// Each stack's outer part, which comes earlier, and its innermost frame.
     nodes: Vec<(Option<StackId>, F)>,
+    /// For the first `indexed` nodes. Most trees are converted and read, but never added to.
     ids: FxHashMap<(Option<StackId>, F), StackId>,
+    indexed: usize,
 }
 
 impl<F> Default for StackTree<F> {
     fn default() -> Self {
-        Self { nodes: Vec::new(), ids: FxHashMap::default() }
+        Self { nodes: Vec::new(), ids: FxHashMap::default(), indexed: 0 }
     }
 }
 
 impl<F: Copy + Eq + Hash> StackTree<F> {
     /// The stack in which `frame` is called from `outer`, or stands alone.
     pub fn push(&mut self, outer: Option<StackId>, frame: F) -> StackId {
-        *self.ids.entry((outer, frame)).or_insert_with(|| {
+        for (index, &node) in self.nodes.iter().enumerate().skip(self.indexed) {
+            self.ids.entry(node).or_insert(StackId(index as u32));
+        }
+        let id = *self.ids.entry((outer, frame)).or_insert_with(|| {
             self.nodes.push((outer, frame));
             StackId(self.nodes.len() as u32 - 1)
-        })
+        });
+        self.indexed = self.nodes.len();
+        id
+    }
+
+    /// As [`Self::push`], for a caller who knows that the stack is new or does not mind a twin.
+    pub fn append(&mut self, outer: Option<StackId>, frame: F) -> StackId {
+        self.nodes.push((outer, frame));
+        StackId(self.nodes.len() as u32 - 1)
     }
 
     /// The stack of `frames`, which go from the innermost outward. `None` if there are none.
@@ -41,11 +54,24 @@ impl<F: Copy + Eq + Hash> StackTree<F> {
         frames.iter().rev().fold(None, |outer, &frame| Some(self.push(outer, frame)))
     }
 
+    /// `stack`, and then each of its outer parts.
+    pub fn parts(&self, stack: StackId) -> impl Iterator<Item = StackId> {
+        std::iter::successors(Some(stack), |&stack| self.outer(stack))
+    }
+
     /// From the innermost outward.
     pub fn frames(&self, stack: StackId) -> impl Iterator<Item = F> {
-        let node = |stack: StackId| &self.nodes[stack.index()];
-        std::iter::successors(Some(node(stack)), move |(outer, _)| outer.map(node))
-            .map(|&(_, frame)| frame)
+        self.parts(stack).map(|part| self.innermost(part))
+    }
+
+    /// `stack` without its innermost frame.
+    pub fn outer(&self, stack: StackId) -> Option<StackId> {
+        self.nodes[stack.index()].0
+    }
+
+    /// A table with room for each stack.
+    pub fn table<T: Clone>(&self, empty: T) -> Vec<T> {
+        vec![empty; self.nodes.len()]
     }
 
     pub fn innermost(&self, stack: StackId) -> F {
@@ -57,12 +83,22 @@ impl<F: Copy + Eq + Hash> StackTree<F> {
         self.nodes.iter().map(|&(_, frame)| frame)
     }
 
+    /// Converts every frame. Each stack keeps its ID, even if it becomes equal to another.
+    fn map<G>(&self, mut convert: impl FnMut(F) -> G) -> StackTree<G> {
+        let nodes = self.nodes.iter().map(|&(outer, frame)| (outer, convert(frame))).collect();
+        StackTree { nodes, ..StackTree::default() }
+    }
+
     /// Adds all stacks of `other`, and returns what each of them is here.
-    pub fn graft<G: Copy>(
+    pub fn graft<G: Copy + Eq + Hash>(
         &mut self,
         other: &StackTree<G>,
         mut convert: impl FnMut(G) -> F,
     ) -> Vec<StackId> {
+        if self.nodes.is_empty() {
+            *self = other.map(convert);
+            return (0..self.nodes.len() as u32).map(StackId).collect();
+        }
         let mut ids: Vec<StackId> = Vec::with_capacity(other.nodes.len());
         for &(outer, frame) in &other.nodes {
             ids.push(self.push(outer.map(|outer| ids[outer.index()]), convert(frame)));
@@ -115,7 +151,7 @@ impl<F: Copy + Eq + Hash> Samples<F> {
 
     /// Each sampled stack once, with its weight over all tasks and times.
     pub fn by_stack(&self) -> Vec<(StackId, u64)> {
-        let mut positions = vec![None; self.stacks.nodes.len()];
+        let mut positions = self.stacks.table(None);
         let mut totals: Vec<(StackId, u64)> = Vec::new();
         for sample in &self.list {
             let position = *positions[sample.stack.index()].get_or_insert_with(|| {
@@ -129,10 +165,7 @@ impl<F: Copy + Eq + Hash> Samples<F> {
 
     /// Converts every frame by itself.
     pub fn map<G: Copy + Eq + Hash>(&self, convert: impl FnMut(F) -> G) -> Samples<G> {
-        let mut stacks = StackTree::default();
-        let ids = stacks.graft(&self.stacks, convert);
-        let moved = |sample: &Sample| Sample { stack: ids[sample.stack.index()], ..*sample };
-        Samples { stacks, list: self.list.iter().map(moved).collect() }
+        Samples { stacks: self.stacks.map(convert), list: self.list.clone() }
     }
 
     /// Converts each sampled stack as a whole, once. The samples of one that is left without
@@ -141,7 +174,7 @@ impl<F: Copy + Eq + Hash> Samples<F> {
         &self,
         mut convert: impl FnMut(Vec<F>) -> Vec<G>,
     ) -> Samples<G> {
-        let mut converted = vec![None; self.stacks.nodes.len()];
+        let mut converted = self.stacks.table(None);
         let mut result = Samples::default();
         for sample in &self.list {
             let stack = *converted[sample.stack.index()].get_or_insert_with(|| {
@@ -173,8 +206,9 @@ mod tests {
         assert_eq!(samples.stacks.all_frames().collect::<String>(), "abcd");
         assert_eq!(listed(&samples), [("cba".into(), 101), ("dba".into(), 10), ("a".into(), 1000)]);
 
-        let mapped = samples.map(|frame| frame.min('c'));
-        assert_eq!(listed(&mapped), [("cba".into(), 111), ("a".into(), 1000)]);
+        let mut mapped = samples.map(|frame| frame.to_ascii_uppercase());
+        mapped.add(&['D', 'B', 'A'], 5);
+        assert_eq!(listed(&mapped), [("CBA".into(), 101), ("DBA".into(), 15), ("A".into(), 1000)]);
         let callers = samples.rewrite(|frames| frames[1..].to_vec());
         assert_eq!(listed(&callers), [("ba".into(), 111)]);
     }

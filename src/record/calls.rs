@@ -67,7 +67,9 @@ fn output_paths(name: &Path) -> (PathBuf, PathBuf) {
 fn without_climbs(path: &Path) -> PathBuf {
     path.components().fold(PathBuf::new(), |mut plain, part| {
         match part {
-            Component::ParentDir => _ = plain.pop(),
+            Component::ParentDir => {
+                plain.pop();
+            }
             part => plain.push(part),
         }
         plain

@@ -102,8 +102,8 @@ fn node(profile: &Profile, id: FunctionId) -> Step {
     profile.functions[id].cycle.map_or(Step::Function(id), Step::Cycle)
 }
 
-fn callers(profile: &Profile) -> FxHashMap<Step, Callers> {
-    let mut callers: FxHashMap<Step, Callers> = FxHashMap::default();
+fn callers(profile: &Profile) -> FxHashMap<Step, Dealer> {
+    let mut callers: FxHashMap<Step, Dealer> = FxHashMap::default();
     let mut unexplained: FxHashMap<Step, f64> = FxHashMap::default();
     for function in &profile.functions {
         *unexplained.entry(node(profile, function.id)).or_default() += function.total_samples;
@@ -125,14 +125,14 @@ fn callers(profile: &Profile) -> FxHashMap<Step, Callers> {
 
 /// Deals samples out to callers in proportion, as Sainte-Laguë deals out seats.
 #[derive(Default)]
-struct Callers {
+struct Dealer {
     /// Each caller (`None` ends the stack) with its share and the samples that it has had.
     shares: Vec<(Option<FunctionId>, f64, u64)>,
     /// Positive floats sort as their bits do.
     due: BinaryHeap<Reverse<(u64, usize)>>,
 }
 
-impl Callers {
+impl Dealer {
     fn add(&mut self, caller: Option<FunctionId>, share: f64) {
         self.due.push(Reverse(((0.5 / share).to_bits(), self.shares.len())));
         self.shares.push((caller, share, 0));

@@ -16,6 +16,7 @@ mod hot_graph;
 mod html;
 mod json;
 mod pprof;
+mod pprof_proto;
 mod sprof;
 mod text;
 

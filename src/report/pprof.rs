@@ -1,4 +1,4 @@
-//! pprof's `profile.proto`, gzipped. Only the fields that we fill are declared.
+//! pprof's `profile.proto`, gzipped.
 
 use std::io::{self, Write};
 
@@ -8,102 +8,20 @@ use prost::Message;
 use rustc_hash::FxHashMap;
 
 use super::call_paths::{self, Step};
-use super::{how_totals_are_known, omission};
+use super::{how_totals_are_known, omission, pprof_proto as proto};
 use crate::escape::printable;
-use crate::model;
-
-#[derive(Message)]
-struct Profile {
-    #[prost(message, repeated, tag = "1")]
-    sample_type: Vec<ValueType>,
-    #[prost(message, repeated, tag = "2")]
-    sample: Vec<Sample>,
-    #[prost(message, repeated, tag = "3")]
-    mapping: Vec<Mapping>,
-    #[prost(message, repeated, tag = "4")]
-    location: Vec<Location>,
-    #[prost(message, repeated, tag = "5")]
-    function: Vec<Function>,
-    #[prost(string, repeated, tag = "6")]
-    string_table: Vec<String>,
-    #[prost(message, optional, tag = "11")]
-    period_type: Option<ValueType>,
-    #[prost(int64, tag = "12")]
-    period: i64,
-    #[prost(int64, repeated, tag = "13")]
-    comment: Vec<i64>,
-}
-
-#[derive(Clone, Message)]
-struct ValueType {
-    #[prost(int64, tag = "1")]
-    kind: i64,
-    #[prost(int64, tag = "2")]
-    unit: i64,
-}
-
-#[derive(Message)]
-struct Sample {
-    #[prost(uint64, repeated, tag = "1")]
-    location_id: Vec<u64>,
-    #[prost(int64, repeated, tag = "2")]
-    value: Vec<i64>,
-}
-
-#[derive(Message)]
-struct Mapping {
-    #[prost(uint64, tag = "1")]
-    id: u64,
-    #[prost(int64, tag = "5")]
-    filename: i64,
-    #[prost(int64, tag = "6")]
-    build_id: i64,
-    #[prost(bool, tag = "7")]
-    has_functions: bool,
-}
-
-#[derive(Message)]
-struct Location {
-    #[prost(uint64, tag = "1")]
-    id: u64,
-    #[prost(uint64, tag = "2")]
-    mapping_id: u64,
-    #[prost(message, repeated, tag = "4")]
-    line: Vec<Line>,
-}
-
-#[derive(Message)]
-struct Line {
-    #[prost(uint64, tag = "1")]
-    function_id: u64,
-    #[prost(int64, tag = "2")]
-    line: i64,
-}
-
-#[derive(Message)]
-struct Function {
-    #[prost(uint64, tag = "1")]
-    id: u64,
-    #[prost(int64, tag = "2")]
-    name: i64,
-    #[prost(int64, tag = "3")]
-    system_name: i64,
-    #[prost(int64, tag = "4")]
-    filename: i64,
-    #[prost(int64, tag = "5")]
-    start_line: i64,
-}
+use crate::model::Profile;
 
 struct Builder<'p> {
-    source: &'p model::Profile,
-    proto: Profile,
+    source: &'p Profile,
+    proto: proto::Profile,
     strings: FxHashMap<String, i64>,
     /// A line has no file of its own, so code inlined from another file is another function.
     functions: FxHashMap<(Step, Option<&'p str>), u64>,
     locations: FxHashMap<(Step, Option<&'p str>, Option<u32>), u64>,
 }
 
-pub fn write(profile: &model::Profile, out: &mut dyn Write) -> io::Result<()> {
+pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     let (proto, strings, functions, locations) = Default::default();
     let mut builder = Builder { source: profile, proto, strings, functions, locations };
     builder.add_header();
@@ -125,8 +43,10 @@ impl<'p> Builder<'p> {
         let source = self.source;
         self.string("");
         let types = [("samples", "count"), ("cpu", "nanoseconds")];
-        let types = types
-            .map(|(kind, unit)| ValueType { kind: self.string(kind), unit: self.string(unit) });
+        let types = types.map(|(kind, unit)| proto::ValueType {
+            kind: self.string(kind),
+            unit: self.string(unit),
+        });
         self.proto.period_type = Some(types[1].clone());
         self.proto.sample_type = types.into();
         self.proto.period = (source.seconds_per_sample * 1e9).round() as i64;
@@ -138,7 +58,7 @@ impl<'p> Builder<'p> {
             let filename = self.string(&object.path);
             let build_id = self.string(object.build_id.as_deref().unwrap_or_default());
             // Without `has_functions`, pprof would open the file and name the code its own way.
-            self.proto.mapping.push(Mapping { id, filename, build_id, has_functions: true });
+            self.proto.mapping.push(proto::Mapping { id, filename, build_id, has_functions: true });
         }
     }
 
@@ -167,7 +87,7 @@ impl<'p> Builder<'p> {
                 location_id.push(self.location(frame, file, line));
             }
             let samples = stack.samples as i64;
-            self.proto.sample.push(Sample {
+            self.proto.sample.push(proto::Sample {
                 location_id,
                 value: vec![samples, samples.saturating_mul(self.proto.period)],
             });
@@ -180,9 +100,11 @@ impl<'p> Builder<'p> {
         }
         let id = self.proto.location.len() as u64 + 1;
         let object = frame.function().and_then(|id| self.source.functions[id].object);
-        let lines =
-            vec![Line { function_id: self.function(frame, file), line: line.unwrap_or(0).into() }];
-        self.proto.location.push(Location {
+        let lines = vec![proto::Line {
+            function_id: self.function(frame, file),
+            line: line.unwrap_or(0).into(),
+        }];
+        self.proto.location.push(proto::Location {
             id,
             mapping_id: object.map_or(0, |index| index as u64 + 1),
             line: lines,
@@ -201,7 +123,7 @@ impl<'p> Builder<'p> {
         // pprof rewrites a name that equals its symbol, and would cut whatever is in brackets.
         let symbol =
             row.and_then(|row| row.symbol.as_deref()).filter(|&symbol| printable(symbol) != name);
-        let function = Function {
+        let function = proto::Function {
             id: self.proto.function.len() as u64 + 1,
             name: self.string(&name),
             system_name: self.string(symbol.unwrap_or_default()),

@@ -27,6 +27,31 @@ fn recording_version_1() {
 }
 
 #[test]
+fn recording_version_2() {
+    let dir = Dir::new();
+    let text = dir.sh("soprof -p --per-process --library shares $S/../fixtures/recording-2-stacks");
+    has(&text, &["over 2 processes", "recording-2-stacks:host["]);
+    near(row(&text, "<all functions>")[3].parse().unwrap(), 1.5, 0.05);
+
+    let stored = dir.sh("gunzip <$S/../fixtures/recording-2-stacks/stacks.gz");
+    let counts = stored.lines().flat_map(|line| line.split(' ').next().unwrap().split(','));
+    let samples = counts.map(|count| count.split_once('@').unwrap().0.parse::<u64>().unwrap());
+    assert_eq!(dir.report("$S/../fixtures/recording-2-stacks").samples(), samples.sum::<u64>());
+}
+
+/// Its stacks do not say which line each is on.
+#[test]
+fn report_schema_1_with_stacks_and_lines() {
+    let dir = Dir::new();
+    let path = "$S/../fixtures/report-1-stacks.json";
+    let stored = Report::parse(&dir.sh(&format!("cat {path}")));
+    for arguments in [path.into(), format!("{path} --focus .")] {
+        assert_eq!(dir.report(&arguments).0["functions"], stored.0["functions"]);
+        assert_eq!(dir.report(&arguments).0["calls"], stored.0["calls"]);
+    }
+}
+
+#[test]
 fn report_schema_1() {
     let dir = Dir::new();
     let stored = Report::parse(&dir.sh("cat $S/../fixtures/report-1.json"));

@@ -65,6 +65,10 @@ fn functions_match_across_builds_with_clones_folded() {
 
     let status = |arguments: &str| dir.run(&format!("soprof diff {arguments}")).status;
     assert_eq!(status("--fail-above 70 old.json new.json"), 3);
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let mut unread = dir.command("soprof diff --fail-above 70 old.json new.json 2>/dev/null");
+    assert_eq!(unread.stdout(writer).status().unwrap().code(), Some(3));
     assert_eq!(status("--fail-above 5 --focus typo old.json new.json"), 1);
     assert_eq!(status("--fail-above 75 old.json new.json"), 0);
     assert_eq!(status("--fail-above 0 new.json old.json"), 0);
@@ -92,11 +96,13 @@ fn unnamed_code_is_one_row_unless_the_build_is_the_same() {
 
 #[test]
 fn a_real_slowdown_is_found_and_a_rerun_is_quiet() {
-    let dir = Dir::with_demo();
+    let dir = Dir::by_clock("cc -O2 -g $T/demo.c", "$T/demo_main.c");
     dir.sh("soprof record ./prog 0.6; soprof record ./prog 0.6");
     assert_eq!(dir.run("soprof diff --fail-above 5 soprof.data.old soprof.data").status, 0);
-    dir.sh("sed 's/call < 100;/call < 600;/' $T/demo.c >slow.c; cc -O2 -I$T -fPIC -shared \
-            -Wl,-soname,libx.so slow.c -o libx.so");
+    dir.sh(
+        "sed 's/call < 100;/call < 600;/' $T/demo.c >slow.c; cc -O2 -DBY_CLOCK -I$T -fPIC -shared \
+            -Wl,-soname,libx.so slow.c -o libx.so",
+    );
     dir.sh("soprof record ./prog 0.6");
     assert_eq!(dir.run("soprof diff --fail-above 5 soprof.data.old soprof.data").status, 3);
     let top = diff(&dir, "soprof.data.old soprof.data")["functions"][0].take();

@@ -24,9 +24,8 @@ fn hostile() -> Dir {
 fn each_profile(check: impl Fn(&Dir, &str, &Report)) {
     let dir = hostile();
     dir.sh("mv libx.so hostile.so; cc -O1 -g -pg $T/cycle.c $T/driver.c -o cycle; ./cycle");
-    for inputs in
-        [SAMPLE, "cycle", STACKS, "hostile.so", &format!("{SAMPLE} --hide smp_outer --top 4")]
-    {
+    let narrowed = [format!("{SAMPLE} --hide smp_outer --top 4"), format!("{STACKS} --top 2")];
+    for inputs in [SAMPLE, "cycle", STACKS, "hostile.so", &narrowed[0], &narrowed[1]] {
         check(&dir, inputs, &dir.report(inputs));
     }
 }
@@ -218,7 +217,8 @@ fn a_terminal_gets_colour_and_progress_but_nothing_binary() {
         &on_terminal(&format!("soprof {SAMPLE} $S/x86_64/*.profile")).out,
         &["\x1b[31m", "reading ["],
     );
-    assert!(!on_terminal(&format!("NO_COLOR=1 soprof {SAMPLE}")).out.contains('\x1b'));
+    let plain = on_terminal(&format!("NO_COLOR=1 soprof {SAMPLE}"));
+    assert!(plain.status == 0 && plain.out.contains("hot_static") && !plain.out.contains('\x1b'));
     let refused = on_terminal(&format!("soprof --format pprof {SAMPLE}"));
     assert!(refused.status == 1 && refused.out.contains("binary"));
 }

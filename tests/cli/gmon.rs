@@ -8,15 +8,19 @@ fn run_with_pg(compile: &str) -> Dir {
     dir
 }
 
-/// The name on the first row of gprof's flat profile.
-fn top_of_gprof(dir: &Dir) -> String {
-    dir.sh("gprof -b -p prog").lines().nth(5).unwrap().split_whitespace().last().unwrap().to_owned()
+#[test]
+fn calls_cycles_and_times_agree_with_gprof() {
+    agree_with_gprof(&["-pie", "-no-pie"]);
 }
 
 #[test]
-#[ignore = "needs gprof and a static libc"]
-fn calls_cycles_and_times_agree_with_gprof() {
-    for link in ["-pie", "-no-pie", "-static"] {
+#[ignore = "needs a static libc"]
+fn they_do_in_a_static_program_too() {
+    agree_with_gprof(&["-static"]);
+}
+
+fn agree_with_gprof(links: &[&str]) {
+    for link in links {
         let dir = run_with_pg(&format!("cc -O0 {link} $T/cycle.c $T/driver.c"));
         let (theirs, ours) = (dir.sh("gprof -b -q prog"), dir.sh("soprof -b -q ./prog"));
         let entry = |text: &str, name: &str| {
@@ -44,7 +48,7 @@ fn calls_cycles_and_times_agree_with_gprof() {
 }
 
 #[test]
-#[ignore = "needs gcc, gfortran and gprof"]
+#[ignore = "needs gfortran and OpenMP"]
 fn code_that_gprof_drops_keeps_its_time() {
     for (compile, hottest) in [
         ("gcc -O3 $T/clones.c", "grind [isra.0]"),
@@ -61,15 +65,13 @@ fn code_that_gprof_drops_keeps_its_time() {
                 .all(|name| !name.contains("never_called") && *name != "frame_dummy")
         );
         assert_eq!(report.notes().contains(&"threads"), compile.contains("openmp"));
-        assert!(!top_of_gprof(&dir).contains('.'), "gprof has learned to keep {hottest}");
     }
 }
 
 #[test]
-#[ignore = "needs gprof"]
 #[cfg(target_arch = "x86_64")]
 fn bins_do_not_drift_into_the_function_before() {
-    let tops = [0, 4, 8, 12].map(|padding| {
+    let would_drift = [0, 4, 8, 12].map(|padding| {
         let dir = run_with_pg(&format!("cc -O1 -DPADDING={padding} $T/drift.c"));
         let report = dir.report("prog");
         assert!(
@@ -77,9 +79,18 @@ fn bins_do_not_drift_into_the_function_before() {
             "{:?}",
             report.names()
         );
-        top_of_gprof(&dir)
+        start_if_spread_evenly(&dir.read("gmon.out")) < dir.symbol("prog", "hot").start
     });
-    assert!(tops.contains(&"idle".into()), "no padding made gprof drift: {tops:?}");
+    assert!(would_drift.contains(&true), "no padding makes this a hard case");
+}
+
+/// Where the fullest bin would start, if the bins were spread evenly over the range.
+#[cfg(target_arch = "x86_64")]
+fn start_if_spread_evenly(file: &[u8]) -> u64 {
+    let word = |at: usize| u64::from_le_bytes(*file[at..].first_chunk().unwrap());
+    let (low, high, bins) = (word(21), word(29), word(37) & 0xffff_ffff);
+    let fullest = (0..bins).max_by_key(|bin| word(61 + 2 * *bin as usize - 6) >> 48).unwrap();
+    low + fullest * (high - low) / bins
 }
 
 #[test]
@@ -161,7 +172,7 @@ fn other_layouts_and_other_programs_are_named() {
 #[ignore = "needs MPICH"]
 fn the_imbalance_of_an_mpi_job_shows() {
     let dir = Dir::new();
-    dir.sh("mkdir out; mpicc -O1 -pg $T/ranks.c $T/demo.c -o prog; GMON_OUT_PREFIX=out/rank \
+    dir.sh("mkdir out; mpicc -O1 -DBY_CLOCK -pg $T/ranks.c $T/demo.c -o prog; GMON_OUT_PREFIX=out/rank \
             mpirun -n 2 ./prog");
     let report = dir.report("prog out --per-process");
     assert_eq!(report.calls("consumeCpu1"), Some(200));

@@ -82,6 +82,7 @@ fn each_fixture() {
         check(&dir, fixture, fixture, "", EVERY_FORMAT);
     }
     check(&dir, "recording-1-ranks", "recording-1-ranks", "--per-process", EVERY_FORMAT);
+    check(&dir, "recording-1-stacks", "recording-1-stacks", "--top 2", EVERY_FORMAT);
     let narrowed = "--per-process --focus x1";
     check(&dir, "recording-1-ranks", "recording-1-ranks", narrowed, &MAIN_FORMATS[..2]);
 }
@@ -140,6 +141,7 @@ fn saved_reports() {
     dir.sh("soprof stacks --line -o stacks.json; soprof calls --top 9 -o calls.json");
     check(&dir, "saved stacks", "stacks.json", "", MAIN_FORMATS);
     check(&dir, "saved stacks", "stacks.json", "--merge-clones --focus clones", MAIN_FORMATS);
+    check(&dir, "saved twice", "stacks.json stacks.json", "--per-process", MAIN_FORMATS);
     check(&dir, "saved calls", "calls.json", "", &MAIN_FORMATS[..3]);
 }
 

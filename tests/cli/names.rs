@@ -4,7 +4,6 @@ use crate::support::plant::Plant;
 use crate::support::*;
 
 #[test]
-#[ignore = "needs gcc"]
 fn clones_keep_their_time_from_the_getter_beside_them() {
     let dir = Dir::with_profile("gcc -O3 -g $T/clones.c");
     let report = dir.report("libx.so");
@@ -98,7 +97,6 @@ fn static_functions_of_one_name_stay_apart_in_every_report() {
 }
 
 #[test]
-#[ignore = "needs gcc"]
 fn functions_folded_into_one_are_all_named() {
     let dir = Dir::new();
     let twin = |name| {

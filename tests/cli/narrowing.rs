@@ -103,3 +103,28 @@ fn the_spread_counts_an_input_without_the_function_as_zero() {
     assert_eq!(row(&text, "f0"), ["0.10", "0.30", "0.70", "2.33", "hosts/b", "f0"]);
     assert_eq!(row(&text, "f1")[..3], ["0.00", "0.01", "0.03"]);
 }
+
+#[test]
+fn top_leaves_the_time_by_object_alone() {
+    let dir = Dir::new();
+    let table = |arguments: &str| {
+        let text = dir.sh(&format!("soprof -p {arguments}"));
+        text[text.find("Time by object").unwrap()..text.find("Flat profile").unwrap()].to_owned()
+    };
+    dir.sh("soprof $S/tour/stacks --top 1 -o top.json");
+    assert_eq!(table("$S/tour/stacks --top 1"), table("$S/tour/stacks"));
+    assert_eq!(table("top.json"), table("$S/tour/stacks"));
+}
+
+#[test]
+fn a_repeated_option_stands_for_the_union() {
+    let dir = stacks();
+    for (repeated, joined) in [
+        ("--focus f1 --focus f2", "--focus 'f[12]'"),
+        ("--hide f0 --hide f3", "--hide 'f[03]'"),
+        ("--library x --library app.so", "--library app.so"),
+    ] {
+        assert_eq!(dir.report(&format!("p {repeated}")), dir.report(&format!("p {joined}")));
+    }
+    dir.fails("soprof p --library z --library x", &["--library z"]);
+}

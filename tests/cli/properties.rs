@@ -202,6 +202,8 @@ fn any_cut_or_changed_byte_gives_a_report_or_an_error() {
         ("x86_64/gmon.out", vec!["x86_64/main-pg".into(), "x86_64/gmon.out".into()]),
         ("cpu.prof", vec!["cpu.prof".into()]),
         ("report-1.json", vec!["report-1.json".into()]),
+        ("report-1-stacks.json", vec!["report-1-stacks.json".into(); 2]),
+        ("recording-2-stacks/manifest.json", vec!["recording-2-stacks".into()]),
         ("recording-1-stacks/manifest.json", vec!["recording-1-stacks".into()]),
         ("recording-1-stacks/stacks.gz", vec!["recording-1-stacks".into()]),
     ];

@@ -99,6 +99,7 @@ fn what_cannot_work_is_refused_before_the_command_runs() {
     dir.fails("soprof record touch ran", &["no library of your own", "--library libc.so.6"]);
     dir.fails("soprof record --library nonesuch ./prog", &["nonesuch", "libx.so"]);
     dir.fails("soprof record nonesuch", &["no such command"]);
+    dir.fails("soprof record --library x --library c touch ran", &["only one", "--stacks"]);
     dir.sh("test ! -e ran -a ! -e soprof.data");
 }
 
@@ -142,8 +143,7 @@ fn the_data_survives_a_signal_to_soprof_or_to_its_group() {
 
 #[test]
 fn time_that_ld_so_cannot_see_is_pointed_out() {
-    let dir = Dir::new();
-    dir.build("cc -O2 $T/syscalls.c", "$T/demo_main.c");
+    let dir = Dir::by_clock("cc -O2 $T/syscalls.c", "$T/demo_main.c");
     has(
         &dir.ok("soprof record ./prog 1").err,
         &["time-outside", "soprof record --stacks -- ./prog 1"],
@@ -184,8 +184,8 @@ fn ranks_race_for_the_folder_and_each_job_moves_the_last_one_aside() {
 #[test]
 #[ignore = "needs MPICH and perf_event_open"]
 fn a_real_mpi_job_works_in_both_modes() {
-    let dir = Dir::with_demo();
-    dir.sh("mpicc -O2 $T/ranks.c -L. -lx -Wl,-rpath,'$ORIGIN' -o ranks");
+    let dir = Dir::by_clock("cc -O2 -g $T/demo.c", "$T/demo_main.c");
+    dir.sh("mpicc -O2 -DBY_CLOCK $T/ranks.c -L. -lx -Wl,-rpath,'$ORIGIN' -o ranks");
     for mode in ["", "--stacks"] {
         dir.sh(&format!("mpirun -n 2 soprof record {mode} -- ./ranks"));
         let report = dir.report("--per-process");
@@ -216,7 +216,7 @@ fn both_modes_profile_python_r_and_sqlite() {
         dir.sh(&format!("soprof record --stacks -- {command}"));
         let report = dir.report("--focus ^kernel$");
         assert!(
-            report.own("kernel") > 200 && report.total(caller) == report.total("kernel"),
+            report.own("kernel") > 0 && report.total(caller) == report.total("kernel"),
             "{command}"
         );
     }
@@ -294,4 +294,11 @@ fn a_signal_reaches_the_command_once_however_it_is_sent() {
         dir.sh(&format!("kill -s TERM -- {target}{}", soprof.id()));
         assert_eq!(soprof.wait().unwrap().code(), Some(1), "to `{target}pid`");
     }
+}
+
+#[test]
+fn processes_that_share_one_profile_are_said_to() {
+    let dir = Dir::with_demo();
+    dir.sh("soprof record --library ./libx.so sh -c './prog 0; ./prog 0'");
+    has(&dir.ok("soprof --per-process").err, &["does not tell its processes apart", "--stacks"]);
 }

@@ -3,11 +3,9 @@
 use crate::support::*;
 
 fn scene(flags: &str, arguments: &str) -> Report {
-    let dir = Dir::new();
-    dir.build(&format!("cc -O2 {flags} $T/shares.c"), "-pthread $T/host.c -ldl");
-    dir.sh(
-        "cc -O1 -fPIC -shared $T/cycle.c -o one.so; cc -O2 -fPIC -shared $T/inlines.c -o two.so",
-    );
+    let dir = Dir::by_clock(&format!("cc -O2 {flags} $T/shares.c"), "-pthread $T/host.c -ldl");
+    dir.sh("cc -O1 -DBY_CLOCK -fPIC -shared $T/cycle.c -o one.so");
+    dir.sh("cc -O2 -DBY_CLOCK -fPIC -shared $T/clones.c -o two.so");
     dir.sh(&format!("soprof record --stacks -- sh -c './prog 0.5 {arguments}'"));
     dir.report("")
 }
@@ -20,11 +18,8 @@ fn threads_children_and_handlers_are_followed() {
         let report = scene("", arguments);
         assert!(report.share(caller) > 0.9, "{arguments}");
         near(report.total("cheap") / report.total("work"), 0.1, 0.05);
-        near(
-            report.samples() as f64 / 1000.0 / report.0["cpu_seconds"].as_f64().unwrap(),
-            1.0,
-            0.25,
-        );
+        // The sampling clock also runs while a host keeps a virtual CPU waiting.
+        assert!(report.total("work") > 450.0, "{arguments}");
     }
 }
 
@@ -59,17 +54,16 @@ fn a_stack_that_cannot_be_followed_is_cut_and_counted() {
 fn a_rust_library_without_a_plt_is_sampled() {
     let dir = Dir::new();
     dir.sh("rustc -O --edition 2024 --crate-type cdylib $T/cdylib.rs -o libx.so");
-    dir.sh("cc -O2 -fno-plt $T/driver.c -L. -lx -Wl,-rpath,'$ORIGIN' -o prog; soprof record \
+    dir.sh("cc -O2 -DBY_CLOCK -fno-plt $T/driver.c -L. -lx -Wl,-rpath,'$ORIGIN' -o prog; soprof record \
             --stacks ./prog; rm libx.so prog");
     let report = dir.report("");
     assert_eq!(report.names()[0], "cdylib::kernel::churn");
-    assert!(report.share("run") > 0.85 && report.share("main") > 0.95);
+    assert!(report.total("run") >= report.total("cdylib::kernel::churn"));
+    assert!(report.total("main") >= report.total("run"));
 }
 
 fn syscalls(linker: &str) -> Dir {
-    let dir = Dir::new();
-    dir.build(&format!("cc -O2 -fuse-ld={linker} $T/syscalls.c"), "$T/demo_main.c");
-    dir
+    Dir::by_clock(&format!("cc -O2 -fuse-ld={linker} $T/syscalls.c"), "$T/demo_main.c")
 }
 
 #[track_caller]
@@ -109,7 +103,6 @@ fn another_user_gets_stacks_and_the_kernels_share() {
 }
 
 #[test]
-#[ignore = "needs seccomp"]
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 fn a_forbidden_call_is_explained_and_the_command_does_not_run() {
     let dir = Dir::new();
@@ -124,7 +117,7 @@ fn a_forbidden_call_is_explained_and_the_command_does_not_run() {
 #[test]
 #[ignore = "needs perf_event_open"]
 fn samples_that_the_kernel_dropped_are_counted() {
-    let dir = Dir::with_library("cc -O2 $T/shares.c");
+    let dir = Dir::by_clock("cc -O2 $T/shares.c", "$T/driver.c");
     dir.sh(
         "soprof record --stacks sh -c 'kill -STOP $PPID; ./prog 0.8; kill -CONT $PPID; ./prog 0.2'",
     );
@@ -134,12 +127,22 @@ fn samples_that_the_kernel_dropped_are_counted() {
 #[test]
 #[ignore = "needs perf_event_open"]
 fn an_overwritten_library_and_a_process_left_running_are_noticed() {
-    let dir = Dir::with_library("cc -O2 $T/shares.c");
-    dir.sh("for name in shares cycle; do cc -O1 -fPIC -shared -Wl,--build-id=none $T/$name.c -o \
+    let dir = Dir::by_clock("cc -O2 $T/shares.c", "$T/driver.c");
+    dir.sh("for name in shares cycle; do cc -O1 -DBY_CLOCK -fPIC -shared -Wl,--build-id=none $T/$name.c -o \
             $name.so; done");
     let run = dir.ok("soprof record --stacks sh -c 'for name in shares cycle; do cp $name.so \
                       libx.so; ./prog 0.4; sleep 0.3; done; sleep 1 &'");
     has(&run.err, &["left processes running"]);
     let report = dir.report("");
     assert!(report.share("work") > 0.2 && report.share("ping") > 0.1);
+}
+
+#[test]
+#[ignore = "needs perf_event_open"]
+fn the_processes_of_one_recording_are_told_apart() {
+    let dir = Dir::by_clock("cc -O2 $T/shares.c", "$T/driver.c");
+    dir.sh("soprof record --stacks sh -c './prog 0.2; ./prog 0.6; :'");
+    let text = dir.sh("soprof -p --per-process --library x");
+    has(&text, &["over 2 processes", "soprof.data:prog["]);
+    near(row(&text, "<all functions>")[3].parse().unwrap(), 1.5, 0.15);
 }

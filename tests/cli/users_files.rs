@@ -69,3 +69,23 @@ fn a_huge_sparse_profile_is_not_read_whole() {
     dir.sh("cp $S/x86_64/libsample.so.profile p; chmod u+w p; truncate -s 600G p");
     assert_eq!(dir.report("$S/x86_64/libsample.so p").samples(), 102);
 }
+
+#[test]
+fn saved_reports_keep_their_lines_and_add_up_as_their_recordings_do() {
+    let dir = Dir::new();
+    let exported = |arguments: &str| {
+        dir.sh(&format!("soprof {arguments} -o p.pb.gz"));
+        let text = pprof::Pprof::read(&dir.read("p.pb.gz")).to_text();
+        text.lines().filter(|line| !line.starts_with('#')).map(String::from).collect::<Vec<_>>()
+    };
+    for recording in ["$S/tour/stacks", "$S/tour/calls"] {
+        dir.sh(&format!("soprof {recording} --line -o a.json"));
+        assert_eq!(exported("a.json"), exported(recording));
+        let [saved, fresh] = ["a.json a.json".into(), format!("{recording} {recording} --line")]
+            .map(|inputs| dir.report(&inputs).0["functions"].take());
+        assert_eq!(saved, fresh);
+    }
+    dir.fails("soprof a.json $S/tour/calls", &["cannot be added", "as a JSON report too"]);
+    dir.fails("soprof a.json $S/../fixtures/report-1.json", &["another library"]);
+    has(&dir.ok("soprof $S/tour/calls -o a.json; soprof a.json -o p.pb.gz").err, &["--line"]);
+}

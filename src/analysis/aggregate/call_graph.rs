@@ -64,27 +64,29 @@ type Pair = (Option<FunctionId>, FunctionId);
 /// Each pair of neighbouring frames, with the samples of the stacks that hold it. With
 /// `from_outside`, the outermost frame pairs with the outside.
 pub fn sampled_pairs(samples: &Samples<Location>, from_outside: bool) -> Vec<(Pair, u64)> {
-    let mut pairs: Vec<(Pair, u64)> = Vec::new();
-    // Each pair's position, and the stack that it was last counted in.
-    let mut known: FxHashMap<Pair, (usize, Option<StackId>)> = FxHashMap::default();
+    let stacks = &samples.stacks;
+    // Each pair with its samples, and the stack that it was last counted in.
+    let mut pairs: Vec<(Pair, u64, Option<StackId>)> = Vec::new();
+    let mut by_pair: FxHashMap<Pair, usize> = FxHashMap::default();
+    let mut by_part = stacks.table(None);
     for (stack, weight) in samples.by_stack() {
-        let mut rows = samples.stacks.frames(stack).map(|frame| frame.row).peekable();
-        while let Some(callee) = rows.next() {
-            let pair = (rows.peek().copied(), callee);
-            if pair.0.is_none() && !from_outside {
-                break;
-            }
-            let (position, counted_in) = known.entry(pair).or_insert_with(|| {
-                pairs.push((pair, 0));
-                (pairs.len() - 1, None)
+        for part in stacks.parts(stack).filter(|&part| from_outside || stacks.outer(part).is_some())
+        {
+            let position = *by_part[part.index()].get_or_insert_with(|| {
+                let caller = stacks.outer(part).map(|outer| stacks.innermost(outer).row);
+                *by_pair.entry((caller, stacks.innermost(part).row)).or_insert_with_key(|&pair| {
+                    pairs.push((pair, 0, None));
+                    pairs.len() - 1
+                })
             });
+            let (_, samples, counted_in) = &mut pairs[position];
             if *counted_in != Some(stack) {
                 *counted_in = Some(stack);
-                pairs[*position].1 += weight;
+                *samples += weight;
             }
         }
     }
-    pairs
+    pairs.into_iter().map(|(pair, samples, _)| (pair, samples)).collect()
 }
 
 pub(super) fn sampled_call((caller, callee): Pair, weight: u64) -> Call {

@@ -153,9 +153,11 @@ impl<'a> Facts<'_, 'a> {
 
     fn stripped(&self) -> Option<WithRows> {
         let ids = self.rows_where(|id, row| {
-            let is_nameless = matches!(row.kind, FunctionKind::Unnamed | FunctionKind::Unknown);
-            let has_time = is_nameless && self.own[id] > 0;
-            let Some(binary) = row.binary(self.objects).filter(|_| has_time) else { return false };
+            let is_nameless = self.own[id] > 0
+                && matches!(row.kind, FunctionKind::Unnamed | FunctionKind::Unknown);
+            let Some(binary) = row.binary(self.objects).filter(|_| is_nameless) else {
+                return false;
+            };
             // With a symbol table, a little nameless code is just the linker's glue.
             let is_much = row.kind == FunctionKind::Unnamed && self.percent_of(id) >= 5.0;
             !binary.name().starts_with('[') && (is_much || !binary.symbols().has_local_names)

@@ -42,6 +42,9 @@ impl InstructionFinder {
 /// A function's own samples at each place.
 pub type Places = Vec<(Place, u64)>;
 
+/// A file and a line in it, where they are known.
+type SourceLine = (Option<String>, Option<u32>);
+
 #[derive(Default)]
 pub struct LineTable {
     /// Most samples first.
@@ -56,7 +59,7 @@ pub fn break_down(
     saved_lines: &[Box<[LineSamples]>],
     source_map: &SourceMap,
 ) -> LineTable {
-    let mut by_line: BTreeMap<(Option<String>, Option<u32>), (u64, Vec<Place>)> = BTreeMap::new();
+    let mut by_line: BTreeMap<SourceLine, (u64, Vec<Place>)> = BTreeMap::new();
     let mut instructions = InstructionFinder::default();
     for &(place, samples) in places {
         let mut line = (None, None);

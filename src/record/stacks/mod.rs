@@ -63,7 +63,9 @@ impl Sampler {
             settings.ring_bytes = ring_bytes;
             match cpus.iter().map(|&cpu| Ring::open(cpu, settings)).collect() {
                 Ok(rings) => return Ok(Self { rings, settings }),
-                Err(ring::Failure::Map) => _ = sizes.next(),
+                Err(ring::Failure::Map) => {
+                    sizes.next();
+                }
                 Err(ring::Failure::Open(Errno::EACCES | Errno::EPERM)) if settings.kernel => {
                     settings.kernel = false
                 }

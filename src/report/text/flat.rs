@@ -43,11 +43,9 @@ pub fn write_top_rows(
 }
 
 fn table(profile: &Profile, out: &mut Columns, most_rows: usize) -> io::Result<()> {
-    let rows = || {
-        let is_listed =
-            |function: &&Function| function.self_samples > 0 || function.calls.is_some();
-        profile.functions.iter().filter(is_listed).take(most_rows)
-    };
+    let is_listed = |function: &&Function| function.self_samples > 0 || function.calls.is_some();
+    let listed: Vec<_> = profile.functions.iter().filter(is_listed).take(most_rows).collect();
+    let rows = || listed.iter().copied();
     let (unit, per_second) = per_call_unit(profile, rows());
     let calls_width = rows()
         .filter_map(|f| f.calls?.checked_ilog10())

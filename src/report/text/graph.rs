@@ -34,12 +34,18 @@ struct Whole {
     inner_calls: Option<u64>,
 }
 
+/// What every mention of a function shows.
+struct Label<'p> {
+    name: Cow<'p, str>,
+    cycle: Option<u32>,
+    index: u32,
+}
+
 struct Graph<'p> {
     profile: &'p Profile,
     decimals: usize,
     cycles: Vec<Whole>,
-    names: Vec<Cow<'p, str>>,
-    indices: Vec<u32>,
+    labels: Vec<Label<'p>>,
     outside_index: u32,
     incoming: CallIndex,
     outgoing: CallIndex,
@@ -59,8 +65,9 @@ pub fn write(profile: &Profile, out: &mut Columns) -> io::Result<()> {
         out.end()?;
     }
     out.line("index % time    self  children    called     name")?;
+    let mut calls = Vec::new();
     for (index, entry) in (1..).zip(entries) {
-        graph.entry(out, index, entry)?;
+        graph.entry(out, index, entry, &mut calls)?;
     }
     // A form feed ends the graph for gprof2dot.
     out.line("\x0c")?;
@@ -97,7 +104,13 @@ fn legend(profile: &Profile, out: &mut Columns) -> io::Result<()> {
 
 impl<'p> Graph<'p> {
     fn new(profile: &'p Profile) -> Self {
-        let cycle_of = |id: FunctionId| profile.functions[id].cycle.map(|cycle| cycle as usize - 1);
+        let label = |function: &'p Function| Label {
+            name: function.label(),
+            cycle: function.cycle,
+            index: 0,
+        };
+        let labels: Vec<_> = profile.functions.iter().map(label).collect();
+        let cycle_of = |id: FunctionId| labels[id].cycle.map(|cycle| cycle as usize - 1);
         let mut cycles = vec![
             Whole::default();
             profile.ids().filter_map(cycle_of).max().map_or(0, |last| last + 1)
@@ -123,15 +136,12 @@ impl<'p> Graph<'p> {
                 }
             }
         }
-        let names = profile.functions.iter().map(Function::label).collect();
-        let indices = vec![0; profile.functions.len()];
         let (incoming, outgoing) = (CallIndex::by_callee(profile), CallIndex::by_caller(profile));
         Self {
             profile,
             decimals: decimals(profile),
             cycles,
-            names,
-            indices,
+            labels,
             outside_index: 0,
             incoming,
             outgoing,
@@ -164,20 +174,26 @@ impl<'p> Graph<'p> {
         for (index, &(.., entry)) in (1..).zip(&entries) {
             match entry {
                 Entry::Outside => self.outside_index = index,
-                Entry::Function(id) => self.indices[id] = index,
+                Entry::Function(id) => self.labels[id].index = index,
                 Entry::Cycle(_) => {}
             }
         }
         entries.into_iter().map(|(.., entry)| entry).collect()
     }
 
-    fn entry(&self, out: &mut Columns, index: u32, entry: Entry) -> io::Result<()> {
+    /// `calls` is room to sort in.
+    fn entry(
+        &self,
+        out: &mut Columns,
+        index: u32,
+        entry: Entry,
+        calls: &mut Vec<&'p Call>,
+    ) -> io::Result<()> {
         let all = &self.profile.calls;
-        let mut calls = Vec::new();
         match entry {
             Entry::Cycle(cycle) => self.cycle_entry(out, index, cycle)?,
             Entry::Outside => {
-                self.callers(out, &mut calls)?;
+                self.callers(out, calls)?;
                 calls.extend(all.iter().filter(|call| call.caller.is_none()));
                 self.primary(
                     out,
@@ -191,7 +207,7 @@ impl<'p> Graph<'p> {
             Entry::Function(id) => {
                 let function = &self.profile.functions[id];
                 calls.extend(self.incoming.of(id).map(|call| &all[call]));
-                self.callers(out, &mut calls)?;
+                self.callers(out, calls)?;
                 self.primary(
                     out,
                     index,
@@ -208,12 +224,12 @@ impl<'p> Graph<'p> {
                 );
             }
         }
-        self.callees(out, &mut calls)?;
+        self.callees(out, calls)?;
         out.line(RULE)
     }
 
     fn stays_within(&self, call: &Call) -> bool {
-        let cycle = |id: FunctionId| self.profile.functions[id].cycle;
+        let cycle = |id: FunctionId| self.labels[id].cycle;
         call.is_recursive()
             || cycle(call.callee).is_some_and(|ours| call.caller.and_then(cycle) == Some(ours))
     }
@@ -320,7 +336,7 @@ impl<'p> Graph<'p> {
         out.line(&format!("<cycle {} as a whole> [{index}]", cycle + 1))?;
         let mut members: Vec<_> =
             whole.members.iter().map(|&id| &self.profile.functions[id]).collect();
-        members.sort_by_key(|member| self.indices[member.id]);
+        members.sort_by_key(|member| self.labels[member.id].index);
         for member in members.into_iter().filter(|member| member.calls.is_some()) {
             self.times(out.spaces(12), member.self_samples as f64, member.children_samples());
             let (calls, recursive) = counts(member);
@@ -331,12 +347,12 @@ impl<'p> Graph<'p> {
     }
 
     fn name(&self, out: &mut Columns, id: Option<FunctionId>, tag: &str) -> io::Result<()> {
-        out.text(id.map_or(OUTSIDE, |id| &self.names[id])).text(tag);
-        if let Some(cycle) = id.and_then(|id| self.profile.functions[id].cycle) {
+        out.text(id.map_or(OUTSIDE, |id| &self.labels[id].name)).text(tag);
+        if let Some(cycle) = id.and_then(|id| self.labels[id].cycle) {
             out.text(" <cycle ").number(cycle.into(), 0).text(">");
         }
         out.text(" [")
-            .number(id.map_or(self.outside_index, |id| self.indices[id]).into(), 0)
+            .number(id.map_or(self.outside_index, |id| self.labels[id].index).into(), 0)
             .line("]")
     }
 }

@@ -16,8 +16,8 @@ use crate::model::{Call, Doubt, Function, Origin, Profile};
 const OUTSIDE: &str = "<outside>";
 
 pub fn write(profile: &Profile, style: Style, out: &mut dyn Write) -> io::Result<()> {
-    type Section = fn(&Profile, &mut Columns) -> io::Result<()>;
-    let sections: [(bool, Section); 7] = [
+    type Part = fn(&Profile, &mut Columns) -> io::Result<()>;
+    let sections: [(bool, Part); 7] = [
         (style.flat && profile.objects.len() > 1, tables::objects),
         (style.flat && tables::has_entry_points(profile), tables::entry_points),
         (style.flat, flat::write),

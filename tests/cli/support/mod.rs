@@ -49,6 +49,13 @@ impl Dir {
         dir
     }
 
+    /// Builds so that each function takes a set CPU time, whatever the machine's speed.
+    pub fn by_clock(compile: &str, program: &str) -> Self {
+        let dir = Self::new();
+        dir.build(&format!("{compile} -DBY_CLOCK"), &format!("{program} -DBY_CLOCK"));
+        dir
+    }
+
     pub fn build(&self, compile: &str, program: &str) {
         self.sh(&format!("{compile} -fPIC -shared -Wl,--build-id,-soname,libx.so -o libx.so"));
         self.sh(&format!("cc -O2 -g {program} -L. -lx -Wl,-rpath,'$ORIGIN' -o prog"));

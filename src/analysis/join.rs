@@ -9,6 +9,7 @@ use crate::model::{CallIndex, FunctionId};
 pub fn links(mut links: Vec<Link>, rows: usize) -> Vec<Link> {
     let incoming = CallIndex::new(rows, &links, |link| Some(link.callee));
     let outside = rows;
+    // Going callee by callee needs no hashing, which matters with 50,000 of them.
     // For each caller, the position of its link to the callee that it was last seen with.
     let mut latest: Vec<Option<usize>> = vec![None; rows + 1];
     let mut is_kept = vec![true; links.len()];

@@ -10,7 +10,6 @@ use super::evidence::{Findings, Header, Location, Place, Row};
 use super::source::lines::{self, LineTable, Places};
 use super::source::listing;
 use super::{Located, Options, notes};
-use crate::bytes::reserve_large;
 use crate::model::{
     Call, Function, FunctionId, FunctionKind, Note, Profile, SCHEMA, Samples, Stack,
 };
@@ -83,8 +82,7 @@ pub fn project(mut aggregated: Aggregated, objects: &[Located], options: &Option
 fn functions(aggregated: &mut Aggregated, order: &[FunctionId]) -> Vec<Function> {
     let Aggregated { evidence, own, graph, by_process, .. } = aggregated;
     let mut cycle_numbers = FxHashMap::default();
-    let mut functions = Vec::new();
-    reserve_large(&mut functions, order.len());
+    let mut functions = Vec::with_capacity(order.len());
     for &id in order {
         let row: Row = take(&mut evidence.rows[id]);
         let next_cycle = cycle_numbers.len() as u32 + 1;

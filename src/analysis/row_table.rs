@@ -5,7 +5,6 @@ use rustc_hash::FxHashMap;
 
 use super::Located;
 use super::evidence::Row;
-use crate::bytes::reserve_large;
 use crate::elf::{Binary, Code, CodeKind};
 use crate::model::{FunctionId, FunctionKind, RecordedObject};
 use crate::paths::base_name;
@@ -44,7 +43,7 @@ impl<'r, 'a> RowTable<'r, 'a> {
     }
 
     pub fn reserve(&mut self, rows: usize) {
-        reserve_large(&mut self.rows, rows);
+        self.rows.reserve(rows);
         self.codes.reserve(rows);
     }
 

@@ -152,6 +152,9 @@ pub fn add_up(reports: Vec<(PathBuf, Profile)>) -> Result<Evidence> {
     if is_alone {
         return Ok(sum);
     }
+    if sum.header.total_samples > 0 {
+        sum.findings.0.retain(|(finding, _)| !finding.is(NoteKind::NoSamples));
+    }
     if let Some(finding) = notes::few_samples(sum.header.total_samples) {
         sum.findings.add(finding, Vec::new());
     }
@@ -183,10 +186,13 @@ fn mismatch(sum: &Evidence, part: &Evidence) -> Option<String> {
     if let Some(cause) = other_sampling(sampling(sum), sampling(part)) {
         return Some(cause);
     }
-    let build_ids =
-        |at: &Evidence| Vec::from_iter(at.header.objects.iter().map(|o| o.build_id.clone()));
+    // A path must do where there is no build ID.
+    let builds = |at: &Evidence| {
+        let objects = at.header.objects.iter();
+        Vec::from_iter(objects.map(|at| at.build_id.as_ref().unwrap_or(&at.path).clone()))
+    };
     let has_samples = !sum.samples.list.is_empty() && !part.samples.list.is_empty();
-    if sum.header.inclusive == Inclusive::Estimated && build_ids(sum) != build_ids(part) {
+    if sum.header.inclusive == Inclusive::Estimated && builds(sum) != builds(part) {
         Some(OTHER_OBJECT.into())
     } else if has_samples && sum.starts_at_entry_points != part.starts_at_entry_points {
         Some("only one of the two was saved with --library".into())
@@ -201,7 +207,8 @@ fn mismatch(sum: &Evidence, part: &Evidence) -> Option<String> {
 fn append(mut sum: Evidence, part: Evidence, path: &Path) -> Result<Evidence> {
     let (header, more) = (&mut sum.header, part.header);
     header.total_samples = add_totals(header.total_samples, more.total_samples, path)?;
-    header.omitted_functions = header.omitted_functions.max(more.omitted_functions);
+    // Only these are sure to be missing from the sum as well.
+    header.omitted_functions = header.omitted_functions.min(more.omitted_functions);
     header.cpu_seconds = header.cpu_seconds.zip(more.cpu_seconds).map(|(a, b)| a + b);
     if header.command != more.command {
         header.command = None;

@@ -50,6 +50,7 @@ pub fn report(args: ReportArgs, console: &Console) -> Result<u8> {
         return Err(Error::new("the pprof format is binary, so it is not written to a terminal")
             .advise("Give -o profile.pb.gz, or redirect the output."));
     }
+    crate::bytes::prepare_heap();
     let profile = load::load(&request, console)?;
     let is_default = !(args.flat_profile || args.graph || args.call_pairs);
     let style = Style {

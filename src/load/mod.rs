@@ -120,9 +120,19 @@ fn from_saved(
                 "{path} is a saved report, so {option} counts only if it was given then."
             ));
         }
-        if is_alone && !saved.processes.is_empty() && options.narrowing.selects_samples() {
+        let selects = options.narrowing.selects_samples();
+        if !saved.processes.is_empty() && (selects || !is_alone) {
             observer.remark(&format!(
-                "The figures by process in {path} cannot be narrowed. Give the recording for those."
+                "The figures by process in {path} cannot be narrowed or added. Give the recording \
+                 for those."
+            ));
+        }
+        let lacks_rows = saved.objects.iter().any(|object| object.omitted_samples.is_some())
+            || saved.stacks.is_empty() && saved.omitted_functions > 0;
+        if lacks_rows && (selects || options.merge_clones) {
+            observer.remark(&format!(
+                "{path} was narrowed when it was saved, so totals that are derived from it anew \
+                 lack what was left out then. Give the recording for the whole."
             ));
         }
     }

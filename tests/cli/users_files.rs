@@ -87,5 +87,9 @@ fn saved_reports_keep_their_lines_and_add_up_as_their_recordings_do() {
     }
     dir.fails("soprof a.json $S/tour/calls", &["cannot be added", "as a JSON report too"]);
     dir.fails("soprof a.json $S/../fixtures/report-1.json", &["another library"]);
+    dir.sh(r#"sed -E 's/("build_id": )"[0-9a-f]*"/\1null/' a.json >b.json; sed s/libcallers/other/ b.json >c.json"#);
+    dir.fails("soprof b.json b.json >/dev/null 2>&1; soprof b.json c.json", &["another library"]);
+    let narrowed_again = "soprof $S/tour/calls --top 3 -o top.json; soprof top.json --hide leaky";
+    has(&dir.ok(narrowed_again).err, &["lack what was left out"]);
     has(&dir.ok("soprof $S/tour/calls -o a.json; soprof a.json -o p.pb.gz").err, &["--line"]);
 }

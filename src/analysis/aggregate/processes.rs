@@ -74,12 +74,11 @@ fn without_bystanders(processes: Vec<Process>) -> Vec<Process> {
         .filter(|process| busy_programs.contains(&process.leader.name))
         .map(|process| &process.leader.input)
         .collect();
-    let counts = |process: &Process<'_>| {
-        process.leader.pid.is_none() || busy_programs.contains(&process.leader.name)
-    };
     let mut kept = Vec::new();
     for process in processes {
-        if counts(&process) || represented.insert(&process.leader.input) {
+        let Task { input, pid, name, .. } = process.leader;
+        if pid.is_none() || busy_programs.contains(name) || !represented.contains(input) {
+            represented.insert(input);
             kept.push(process);
         }
     }

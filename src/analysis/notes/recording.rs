@@ -70,7 +70,8 @@ impl<'a> Facts<'_, 'a> {
     }
 
     fn share(&self, samples: u64) -> Share {
-        Share { samples, total: self.evidence.header.total_samples }
+        let total = self.evidence.header.total_samples;
+        Share { samples: samples.min(total), total }
     }
 
     fn share_of(&self, ids: &[FunctionId]) -> Share {

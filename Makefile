@@ -33,7 +33,9 @@ test-all:
 
 lint:
 	$(CARGO) fmt --check
-	rustfmt --check --edition 2024 testlibs/*.rs tests/fuzz/targets/*.rs
+	rustfmt --check --edition 2024 testlibs/*.rs tests/fuzz/targets/*.rs src/record/audit_module.rs
+	clippy-driver --edition 2024 --crate-type cdylib -Cpanic=abort --emit metadata --deny warnings \
+	  --out-dir $(CARGO_TARGET_DIR)/lint src/record/audit_module.rs
 	$(CARGO) clippy --locked --all-targets -- --deny warnings
 	$(CARGO) clippy --manifest-path tests/fuzz/Cargo.toml --target-dir $(CARGO_TARGET_DIR) -- --deny warnings
 	RUSTDOCFLAGS='--deny warnings' $(CARGO) doc --locked --no-deps --lib

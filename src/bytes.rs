@@ -191,6 +191,15 @@ impl Layout {
         Some(if self.big_endian { u32::from_be_bytes(raw) } else { u32::from_le_bytes(raw) })
     }
 
+    /// Writes the first word of `bytes`.
+    pub fn set_word(self, bytes: &mut [u8], value: u64) {
+        let word = &mut bytes[..self.word_size];
+        word.copy_from_slice(&value.to_le_bytes()[..self.word_size]);
+        if self.big_endian {
+            word.reverse();
+        }
+    }
+
     #[inline]
     pub fn word(self, bytes: &[u8], offset: usize) -> Option<u64> {
         if self.word_size == 4 {

@@ -1,11 +1,11 @@
 //! File names as users type and read them.
 
 use std::borrow::Cow;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// The last component of a path.
 pub fn base_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
+    path.rsplit('/').find(|name| !name.is_empty()).unwrap_or(path)
 }
 
 /// The last component of a path, for showing.
@@ -33,4 +33,9 @@ pub fn is_library_name(file_name: &str, name: &str) -> bool {
 /// Whether `path` is a name without a slash, which shells and ld.so search for.
 pub fn is_bare(path: &Path) -> bool {
     !path.as_os_str().as_encoded_bytes().contains(&b'/')
+}
+
+/// `path` as a word of a command, where a bare name would be searched for or taken for a keyword.
+pub fn with_folder(path: &Path) -> PathBuf {
+    if is_bare(path) { Path::new(".").join(path) } else { path.to_owned() }
 }

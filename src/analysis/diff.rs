@@ -11,7 +11,7 @@ use crate::english::{list, percent};
 use crate::error::{Error, Result};
 use crate::model::{
     Change, Diff, Figures, Finding, FunctionId, FunctionKind, Note, Presence, Profile, SCHEMA,
-    Unlikeness,
+    SampledTime, Source, TotalChange, Unlikeness,
 };
 use crate::paths::base_name;
 
@@ -22,6 +22,12 @@ const SIGNIFICANT: f64 = 3.0;
 pub fn diff(old: Profile, new: Profile, narrowing: &Narrowing) -> Result<Diff> {
     let notes = findings(&old, &new).iter().map(|at| notes::note(at, Vec::new())).collect();
     require_focus([&old, &new], narrowing)?;
+    let cpu_seconds = old.cpu_seconds.zip(new.cpu_seconds);
+    let what = match (old.source, new.source) {
+        (Source::LdProfile, Source::LdProfile) => SampledTime::Library,
+        (Source::Gmon, Source::Gmon) => SampledTime::Program,
+        _ => SampledTime::Total,
+    };
     let periods = [old.seconds_per_sample, new.seconds_per_sample];
     let sides = [aggregated(old, narrowing)?, aggregated(new, narrowing)?];
     let [old_seconds, new_seconds] = sides.each_ref().map(|side| seconds(side, narrowing));
@@ -64,14 +70,18 @@ pub fn diff(old: Profile, new: Profile, narrowing: &Narrowing) -> Result<Diff> {
     });
     let omitted_functions = functions.len().saturating_sub(narrowing.top.unwrap_or(usize::MAX));
     functions.truncate(functions.len() - omitted_functions);
+    let total = |(a, b): (f64, f64)| TotalChange {
+        old_seconds: a,
+        new_seconds: b,
+        change_percent: (a > 0.0).then(|| percent(b - a, a)),
+        noise_seconds: noise(a, b),
+        within_noise: is_noise(a, b),
+    };
     Ok(Diff {
         schema: SCHEMA,
-        old_seconds,
-        new_seconds,
-        change_percent: (old_seconds > 0.0)
-            .then(|| percent(new_seconds - old_seconds, old_seconds)),
-        noise_seconds: noise(old_seconds, new_seconds),
-        within_noise: is_noise(old_seconds, new_seconds),
+        sampled: total((old_seconds, new_seconds)),
+        what,
+        command: cpu_seconds.map(total),
         functions,
         omitted_functions,
         notes,

@@ -181,9 +181,11 @@ impl Link {
     }
 }
 
-/// How a link is known, from the strongest way to the weakest. See [`crate::Origin`].
+/// How a link is known. Of several ways, the first stands for all. See [`crate::Origin`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Proof {
+    /// One doubtful part makes the whole count doubtful.
+    Indirect,
     Counted,
     Tail,
     Inferred,

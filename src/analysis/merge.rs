@@ -145,6 +145,7 @@ fn properties(recording: &Recording) -> Recording {
     Recording {
         scope: recording.scope.clone(),
         command: recording.command.clone(),
+        launcher: recording.launcher.clone(),
         objects: Vec::new(),
         tasks: Vec::new(),
         samples: Samples::default(),
@@ -162,6 +163,10 @@ fn add_properties(sum: &mut Recording, input: &Recording) {
         .map(|(a, b)| CpuTime { user: a.user + b.user, system: a.system + b.system });
     sum.lost_samples = sum.lost_samples.saturating_add(input.lost_samples);
     sum.cut_samples = sum.cut_samples.saturating_add(input.cut_samples);
+    let (ours, theirs) = (&mut sum.obstacles, input.obstacles);
+    ours.ended_tasks = ours.ended_tasks.saturating_add(theirs.ended_tasks);
+    ours.throttled |= theirs.throttled;
+    ours.execute_only |= theirs.execute_only;
     if sum.command != input.command {
         sum.command = None;
     }
@@ -183,6 +188,7 @@ fn add_object(sum: &mut Recording, object: &RecordedObject) -> u32 {
     let is_same = |known: &RecordedObject| {
         known.path.as_os_str() == object.path.as_os_str()
             && is_same_build(known, object)
+            && known.addresses == object.addresses
             && mapped(known) == mapped(object)
     };
     let index = sum.objects.iter().position(is_same).unwrap_or_else(|| {
@@ -192,12 +198,8 @@ fn add_object(sum: &mut Recording, object: &RecordedObject) -> u32 {
     index as u32
 }
 
-/// A copy's folder is named after its content, which tells apart builds that have no build ID.
 fn is_same_build(a: &RecordedObject, b: &RecordedObject) -> bool {
-    fn content(object: &RecordedObject) -> Option<&std::ffi::OsStr> {
-        object.copy.as_deref()?.parent()?.file_name()
-    }
-    a.build_id == b.build_id && (a.build_id.is_some() || content(a) == content(b))
+    (&a.build_id, a.checksum) == (&b.build_id, b.checksum)
 }
 
 fn mismatch(

@@ -84,6 +84,7 @@ fn link(call: &Call) -> Link {
     let proof = match call.origin {
         _ if call.is_only_possible() => Proof::Possible,
         Origin::Counted => Proof::Counted,
+        Origin::Indirect => Proof::Indirect,
         Origin::Tail => Proof::Tail,
         Origin::Inferred => Proof::Inferred,
         Origin::Sampled => Proof::Sampled,

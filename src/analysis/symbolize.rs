@@ -8,8 +8,8 @@ use super::row_table::RowTable;
 use super::{Lines, Located, Options};
 use crate::elf::{Binary, Code, CodeKind, ControlFlow};
 use crate::model::{
-    Addresses, Arc, Bin, CountSet, Counting, Finding, Frame, FunctionId, Recording, Sample,
-    Samples, StackId, StackTree,
+    Addresses, Arc, Bin, CountSet, Counting, Finding, Frame, FunctionId, RecordedObject, Recording,
+    Sample, Samples, StackId, StackTree,
 };
 
 pub struct Symbolized<'r, 'a> {
@@ -54,7 +54,7 @@ pub fn symbolize<'r, 'a>(
     let counts = sets.filter_map(|set| callees(&mut table, set, &mut findings)).collect();
     let mut frames = FrameResolver {
         table,
-        addresses: recording.addresses,
+        objects: &recording.objects,
         recorded: &recording.samples.stacks,
         stacks: StackTree::default(),
         callers: recording.samples.stacks.table(None),
@@ -137,7 +137,7 @@ pub fn owned_by(table: &mut RowTable, object: usize, owner: Option<(Code, Bin)>)
 
 struct FrameResolver<'r, 'a> {
     table: RowTable<'r, 'a>,
-    addresses: Addresses,
+    objects: &'r [RecordedObject],
     recorded: &'r StackTree<Frame>,
     stacks: StackTree<Symbol>,
     /// For each recorded stack, what it became as the outer part of another.
@@ -200,7 +200,13 @@ impl FrameResolver<'_, '_> {
 
     fn resolve_address(&mut self, object: u32, address: u64, is_interrupted: bool) -> Resolved {
         *self.known.entry((object, address, is_interrupted)).or_insert_with(|| {
-            look_up(&mut self.table, object as usize, address, is_interrupted, self.addresses)
+            look_up(
+                &mut self.table,
+                object as usize,
+                address,
+                is_interrupted,
+                self.objects[object as usize].addresses,
+            )
         })
     }
 

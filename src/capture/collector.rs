@@ -6,7 +6,7 @@ use super::tally::Tally;
 use super::tasks::Tasks;
 use super::unwinder::{Cursor, Unwinder, Unwound};
 use crate::elf::Binary;
-use crate::model::{Frame, RecordedObject, Task};
+use crate::model::{Frame, Obstacles, RecordedObject, Task};
 
 const MOST_FRAMES: usize = 4096;
 
@@ -16,7 +16,7 @@ pub type FileId = usize;
 /// Where the content of mapped files comes from.
 pub trait MappedFiles<'a> {
     /// Hears of each mapping, before the program can delete or rebuild the file.
-    fn open(&mut self, pid: u32, mapped: &MappedCode) -> FileId;
+    fn open(&mut self, pid: u32, time: u64, mapped: &MappedCode) -> FileId;
 
     /// Stands for code in no file, such as [`RecordedObject::KERNEL`].
     fn without_file(&mut self, name: &'static str) -> FileId;
@@ -24,6 +24,10 @@ pub trait MappedFiles<'a> {
     /// Makes `file` one of the recording's objects, because a stack touches it. Returns its index.
     fn object(&mut self, file: FileId) -> u32;
 
+    /// Whether it stands for a file, readable or not.
+    fn is_file(&self, file: FileId) -> bool;
+
+    /// Only after [`Self::object`].
     fn binary(&self, file: FileId) -> Option<&Binary<'a>>;
 }
 
@@ -32,6 +36,7 @@ pub struct Collector<F> {
     pub tally: Tally,
     pub lost_samples: u64,
     pub cut_samples: u64,
+    pub obstacles: Obstacles,
     spaces: AddressSpaces,
     tasks: Tasks,
     unwinder: Unwinder,
@@ -46,6 +51,7 @@ impl<'a, F: MappedFiles<'a>> Collector<F> {
             tally: Tally::default(),
             lost_samples: 0,
             cut_samples: 0,
+            obstacles: Obstacles::default(),
             spaces: AddressSpaces::default(),
             tasks: Tasks::default(),
             unwinder: Unwinder::default(),
@@ -64,7 +70,7 @@ impl<'a, F: MappedFiles<'a>> Collector<F> {
                 self.tally.add(&frames, self.tasks.index(pid, tid), time);
             }
             EventKind::Map(mapped) => {
-                let file = self.files.open(pid, &mapped);
+                let file = self.files.open(pid, time, &mapped);
                 self.spaces.map(pid, mapped.addresses, mapped.offset, file);
             }
             EventKind::Exec(name) => {
@@ -76,7 +82,11 @@ impl<'a, F: MappedFiles<'a>> Collector<F> {
                 self.spaces.fork(parent_pid, pid);
                 self.tasks.fork(parent_tid, tid);
             }
-            EventKind::Exit => self.spaces.exit(pid),
+            EventKind::Exit => {
+                self.spaces.exit(pid);
+                self.obstacles.ended_tasks += 1;
+            }
+            EventKind::Throttled => self.obstacles.throttled = true,
             EventKind::Lost(count) => self.lost_samples += count,
         }
     }
@@ -119,15 +129,24 @@ impl<'a, F: MappedFiles<'a>> Collector<F> {
         while frames.len() < MOST_FRAMES {
             let Some((file, offset)) = self.spaces.find(pid, cursor.instruction()) else { break };
             let object = self.files.object(file);
-            let binary = self.files.binary(file);
-            let address = binary.and_then(|binary| binary.file.address_of_offset(offset));
-            let Some((binary, address)) = binary.zip(address) else {
+            // Readers step back one byte from every frame but the first and those after a signal.
+            let step_back = u64::from(!frames.is_empty() && !follows_signal);
+            let Some(binary) = self.files.binary(file) else {
+                // The offset lets a report name it, once the user has found the file.
+                let address = if self.files.is_file(file) { offset + step_back } else { 0 };
+                frames.push(Frame::Native { object, address });
+                break;
+            };
+            let Some(address) = binary.file.address_of_offset(offset) else {
                 frames.push(Frame::Native { object, address: 0 });
                 break;
             };
-            // Readers step back one byte from every frame but the first and those after a signal.
-            let is_taken_as_is = frames.is_empty() || follows_signal;
-            frames.push(Frame::Native { object, address: address + u64::from(!is_taken_as_is) });
+            if !cursor.is_interrupted && self.unwinder.is_planted_return(file, binary, address + 1)
+            {
+                frames.push(Frame::Native { object, address: address + 1 + step_back });
+                return true;
+            }
+            frames.push(Frame::Native { object, address: address + step_back });
             match self.unwinder.step(&mut cursor, file, binary, address) {
                 Unwound::Caller => follows_signal = cursor.is_interrupted,
                 Unwound::Outermost => return true,

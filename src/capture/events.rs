@@ -29,6 +29,8 @@ pub enum EventKind {
     Exit,
     /// So many samples were dropped.
     Lost(u64),
+    /// The kernel skips samples for a while, because they come too fast.
+    Throttled,
 }
 
 /// A thread at one tick of its clock.

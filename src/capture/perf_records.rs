@@ -90,6 +90,7 @@ impl PerfRecords {
             }
             EventRecord::Exit(exit) => (exit.pid, exit.tid, EventKind::Exit),
             EventRecord::Lost(lost) => (0, 0, EventKind::Lost(lost.count)),
+            EventRecord::Throttle(_) => (0, 0, EventKind::Throttled),
             _ => return None,
         };
         Some(Event { time: raw.timestamp()?, pid: pid as u32, tid: tid as u32, kind })

@@ -95,7 +95,7 @@ struct StoredFiles<'a> {
 }
 
 impl<'a> MappedFiles<'a> for StoredFiles<'a> {
-    fn open(&mut self, _pid: u32, mapped: &MappedCode) -> FileId {
+    fn open(&mut self, _pid: u32, _time: u64, mapped: &MappedCode) -> FileId {
         let bytes = self.finder.store.map(&mapped.path).unwrap();
         self.files
             .push((mapped.addresses.start, Binary::new(&mapped.path, bytes, self.finder).ok()));
@@ -109,6 +109,10 @@ impl<'a> MappedFiles<'a> for StoredFiles<'a> {
 
     fn object(&mut self, file: FileId) -> u32 {
         file as u32
+    }
+
+    fn is_file(&self, file: FileId) -> bool {
+        self.files[file].1.is_some()
     }
 
     fn binary(&self, file: FileId) -> Option<&Binary<'a>> {

@@ -1,18 +1,18 @@
-//! Walks a copied stack by `.eh_frame`.
+//! Walks a copied stack by `.eh_frame`, or where that has nothing by `.debug_frame`.
 //!
 //! It follows every register and evaluates expressions, because signal frames, PLTs, ld.so's
 //! resolver and realigned stacks need that. It never falls back on frame pointers: a guess could
 //! name a wrong caller, where a cut stack is counted and reported.
 
 use gimli::{
-    CfaRule, Encoding, EvaluationResult, Location, Register, RegisterRule, UnwindContext,
-    UnwindExpression, Value,
+    CfaRule, Encoding, EvaluationResult, Expression, Location, Reader, Register, RegisterRule,
+    UnwindContext, UnwindExpression, Value,
 };
 use rustc_hash::FxHashMap;
 
 use super::events::{Registers, Snapshot};
 use super::{Architecture, FileId};
-use crate::elf::Binary;
+use crate::elf::{Binary, Transfer};
 
 /// A program's entry code has no caller, and often no unwind data to say so.
 const ENTRY_CODE_BYTES: u64 = 128;
@@ -72,15 +72,38 @@ struct Rules {
     cfa: CfaRule<usize>,
     registers: Vec<(Register, RegisterRule<usize>)>,
     is_signal_frame: bool,
+    /// Which section its expressions lie in.
+    is_from_debug_frame: bool,
 }
 
 #[derive(Default)]
 pub struct Unwinder {
     context: Box<UnwindContext<usize>>,
     known: FxHashMap<(FileId, u64), Option<Rules>>,
+    planted: FxHashMap<(FileId, u64), bool>,
 }
 
 impl Unwinder {
+    /// Whether `address` is a function's entry that no call comes before. `makecontext` puts such
+    /// an address at the bottom of a coroutine's stack, for its body to return to.
+    pub fn is_planted_return(&mut self, file: FileId, binary: &Binary, address: u64) -> bool {
+        *self.planted.entry((file, address)).or_insert_with(|| {
+            let unwind = binary.unwind();
+            let is_entry = unwind.entry_at(address).is_some_and(|entry| {
+                entry.initial_address() == address && !entry.is_signal_trampoline()
+            });
+            let Some(machine) = binary.machine_code().filter(|_| is_entry) else { return false };
+            let Some(before) = unwind.entry_at(address.wrapping_sub(1)) else {
+                return machine.apparent_call(address).is_none();
+            };
+            let mut ends_in_call = false;
+            machine.decode(before.initial_address()..address, |instruction| {
+                ends_in_call = matches!(instruction.transfer, Transfer::Call(_));
+            });
+            !ends_in_call
+        })
+    }
+
     /// Moves `cursor`, which is at `address` in `binary`, to its caller.
     pub fn step(
         &mut self,
@@ -120,14 +143,27 @@ fn rules_at(
     address: u64,
 ) -> Option<Rules> {
     let unwind = binary.unwind();
-    let Some(entry) = unwind.entry_at(address) else {
+    let (entry, row, is_from_debug_frame);
+    if let Some(found) = unwind.entry_at(address) {
+        entry = found;
+        row = entry.unwind_info_for_address(&unwind.frames, &unwind.bases, context, address);
+        is_from_debug_frame = false;
+    } else if binary.code_map().is_in_stub(address) {
         // lld and mold give their stubs no unwind data, but a stub has done nothing to the stack.
-        return binary.code_map().is_in_stub(address).then(|| rules_at_entry(architecture));
-    };
-    let row =
-        entry.unwind_info_for_address(&unwind.frames, &unwind.bases, context, address).ok()?;
-    let registers = row.registers().cloned().collect();
-    Some(Rules { cfa: row.cfa().clone(), registers, is_signal_frame: entry.is_signal_trampoline() })
+        return Some(rules_at_entry(architecture));
+    } else {
+        let debug = binary.debug_frames()?;
+        entry = debug.entry_at(address)?;
+        row = entry.unwind_info_for_address(&debug.frames, &debug.bases, context, address);
+        is_from_debug_frame = true;
+    }
+    let row = row.ok()?;
+    Some(Rules {
+        cfa: row.cfa().clone(),
+        registers: row.registers().cloned().collect(),
+        is_signal_frame: entry.is_signal_trampoline(),
+        is_from_debug_frame,
+    })
 }
 
 /// The rules just after a call.
@@ -138,16 +174,23 @@ fn rules_at_entry(architecture: Architecture) -> Rules {
         _ => vec![(architecture.return_address(), RegisterRule::Offset(-pushed))],
     };
     let cfa = CfaRule::RegisterAndOffset { register: architecture.stack_pointer(), offset: pushed };
-    Rules { cfa, registers, is_signal_frame: false }
+    Rules { cfa, registers, is_signal_frame: false, is_from_debug_frame: false }
 }
 
 fn caller<'s>(callee: &Cursor<'s>, rules: &Rules, binary: &Binary) -> Option<Cursor<'s>> {
     let architecture = callee.registers.architecture;
+    let evaluate = |expression: UnwindExpression<usize>, cfa| {
+        let expression = match rules.is_from_debug_frame {
+            true => expression.get(&binary.debug_frames()?.frames),
+            false => expression.get(&binary.unwind().frames),
+        };
+        evaluate(callee, expression.ok()?, cfa)
+    };
     let cfa = match rules.cfa {
         CfaRule::RegisterAndOffset { register, offset } => {
             callee.register(register)?.wrapping_add_signed(offset)
         }
-        CfaRule::Expression(expression) => evaluate(callee, binary, expression, None)?,
+        CfaRule::Expression(expression) => evaluate(expression, None)?,
     };
     let mut caller = callee.clone();
     caller.set_register(architecture.stack_pointer(), Some(cfa));
@@ -164,9 +207,9 @@ fn caller<'s>(callee: &Cursor<'s>, rules: &Rules, binary: &Binary) -> Option<Cur
             RegisterRule::Register(other) => callee.register(other),
             RegisterRule::SameValue => callee.register(*register),
             RegisterRule::Expression(place) => {
-                evaluate(callee, binary, place, Some(cfa)).and_then(|at| callee.read(at))
+                evaluate(place, Some(cfa)).and_then(|at| callee.read(at))
             }
-            RegisterRule::ValExpression(value) => evaluate(callee, binary, value, Some(cfa)),
+            RegisterRule::ValExpression(value) => evaluate(value, Some(cfa)),
             _ => None,
         };
         caller.set_register(*register, value);
@@ -183,14 +226,9 @@ fn caller<'s>(callee: &Cursor<'s>, rules: &Rules, binary: &Binary) -> Option<Cur
         .then_some(caller)
 }
 
-fn evaluate(
-    cursor: &Cursor,
-    binary: &Binary,
-    expression: UnwindExpression<usize>,
-    cfa: Option<u64>,
-) -> Option<u64> {
+fn evaluate(cursor: &Cursor, expression: Expression<impl Reader>, cfa: Option<u64>) -> Option<u64> {
     let encoding = Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 1 };
-    let mut evaluation = expression.get(&binary.unwind().frames).ok()?.evaluation(encoding);
+    let mut evaluation = expression.evaluation(encoding);
     evaluation.set_max_iterations(MOST_EXPRESSION_STEPS);
     if let Some(cfa) = cfa {
         evaluation.set_initial_value(cfa);

@@ -212,7 +212,7 @@ pub struct DiffArgs {
     /// The one from after it
     pub new: PathBuf,
 
-    /// Exit with 3 if total time grew by more than this, and beyond sampling noise
+    /// Exit with 3 if total time, or the command's CPU time, grew by more than this, and beyond sampling noise
     #[arg(long, value_name = "PERCENT", value_parser = percentage)]
     pub fail_above: Option<f64>,
 

@@ -12,7 +12,7 @@ use crate::english::count;
 use crate::error::{Error, Result};
 use crate::escape::shell_word;
 use crate::load::{self, DEFAULT_RECORDING, Observer, Request};
-use crate::model::Inclusive;
+use crate::model::{Diff, Inclusive, TotalChange};
 use crate::record::{self, Mode};
 use crate::report::{self, Format, Style};
 
@@ -139,18 +139,23 @@ pub fn diff(args: DiffArgs, console: &Console) -> Result<u8> {
         console.notes(&diff.notes);
     }
     // The gate holds even if nobody read to the end, or `| head` would hide a regression.
-    let growth = diff.change_percent.unwrap_or(f64::INFINITY);
-    match args.fail_above {
-        Some(limit) if growth > limit && !diff.within_noise => {
+    let Some(limit) = args.fail_above else { return Ok(0) };
+    let grew = |change: &TotalChange| {
+        change.change_percent.is_none_or(|percent| percent > limit) && !change.within_noise
+    };
+    // Work can leave the code that is sampled. Under narrowing, the rest is not the question.
+    let command = diff.command.as_ref().filter(|_| !narrowing.selects_samples());
+    let totals = [(diff.what.label(), Some(&diff.sampled)), (Diff::COMMAND_LABEL, command)];
+    for (label, change) in totals {
+        if let Some(change) = change.filter(|change| grew(change)) {
             console.remark(&format!(
-                "Total time grew from {:.3} s to {:.3} s, which is more than {limit}% and beyond \
-                 noise.",
-                diff.old_seconds, diff.new_seconds
+                "{label} grew from {:.3} s to {:.3} s, which is more than {limit}% and beyond noise.",
+                change.old_seconds, change.new_seconds
             ));
-            Ok(OVER_THRESHOLD)
+            return Ok(OVER_THRESHOLD);
         }
-        _ => Ok(0),
     }
+    Ok(0)
 }
 
 pub fn record(args: RecordArgs, console: &Console) -> Result<u8> {
@@ -165,7 +170,7 @@ pub fn record(args: RecordArgs, console: &Console) -> Result<u8> {
     let summary = outcome.part.and_then(|part| match outcome.rank {
         // One table for a job is enough.
         Some(1..) => Ok(()),
-        _ => summarise(&part, &output, narrowed_to, outcome.rank.is_some(), console),
+        _ => summarise(&part, &outcome.top, narrowed_to, outcome.rank.is_some(), console),
     });
     if let Err(error) = &summary {
         console.error(error);
@@ -223,7 +228,11 @@ fn summarise(
         next += &format!(" --library {}", shell_word(library));
     }
     if folder != Path::new(DEFAULT_RECORDING) {
-        next += &format!(" {}", shell_word(folder));
+        // Alone, it could pass for an option or a subcommand.
+        let name = folder.to_string_lossy();
+        let is_keyword = name.starts_with('-') || ["record", "annotate", "diff"].contains(&&*name);
+        next +=
+            &format!(" {}", shell_word(Path::new(if is_keyword { "." } else { "" }).join(folder)));
     }
     console.remark(&format!(
         "Next: `{next}` for the whole report, or `{next} -o report.html` to browse it."

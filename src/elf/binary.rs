@@ -8,6 +8,7 @@ use std::time::SystemTime;
 use super::code_map::CodeMap;
 use super::debug_data::DebugData;
 use super::debug_files::Finder;
+use super::debug_frames::DebugFrames;
 use super::dwarf::Dwarf;
 use super::file::{ElfError, ElfFile};
 use super::machine_code::MachineCode;
@@ -74,6 +75,10 @@ impl<'a> Binary<'a> {
 
     pub fn dwarf(&self) -> Option<&Dwarf<'a>> {
         self.debug_data.dwarf(self)
+    }
+
+    pub fn debug_frames(&self) -> Option<&DebugFrames<'a>> {
+        self.debug_data.frames(self)
     }
 
     /// What went wrong with the debug data that was needed so far.

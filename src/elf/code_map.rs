@@ -84,9 +84,8 @@ impl<'b, 'a> CodeMap<'b, 'a> {
         matches!(self.binary.plt().part_at(address), Some(PltPart::Stub(_)))
     }
 
-    /// The stubs whose slots are filled at load time.
-    pub fn eager_stubs(self) -> impl Iterator<Item = &'b Stub> {
-        self.binary.plt().stubs.iter().filter(|stub| stub.is_eager)
+    pub fn stubs(self) -> impl Iterator<Item = &'b Stub> {
+        self.binary.plt().stubs.iter()
     }
 
     /// The symbol, aliases and source file of `code`. A stub has the symbol that it leads to.

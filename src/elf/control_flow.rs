@@ -2,24 +2,19 @@
 
 use std::cell::{OnceCell, Ref, RefCell};
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::{Binary, Code, CodeKind, Instruction, References, Target, Transfer, names};
-
-/// A search through jumps gives up, and so changes nothing, after this many steps.
-const MAX_STEPS: usize = 10_000;
 
 /// What the call before a return address does.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Called {
     /// It reaches this function, directly or through its stub.
     Function(Code),
-    /// Its target is picked at load time.
-    Ifunc,
+    /// Its target is picked at load time, by the resolver that starts here.
+    Ifunc(u64),
     /// It goes through a pointer, or to another object.
     Anything,
-    /// This machine's code cannot be read.
-    Unknown,
 }
 
 /// A branch that may lead to a function's entry. It has not been decoded yet.
@@ -33,18 +28,12 @@ pub struct ControlFlow<'r, 'a> {
     pub binary: &'r Binary<'a>,
     /// By each function's start: how far it has been decoded, and its calls and jumps until there.
     branches: RefCell<FxHashMap<u64, (u64, Vec<Instruction>)>>,
-    jumps: RefCell<FxHashMap<u64, Vec<(Code, bool)>>>,
     cold_parts: OnceCell<FxHashMap<u64, Code>>,
 }
 
 impl<'r, 'a> ControlFlow<'r, 'a> {
     pub fn new(binary: &'r Binary<'a>) -> Self {
-        Self {
-            binary,
-            branches: RefCell::default(),
-            jumps: RefCell::default(),
-            cold_parts: OnceCell::new(),
-        }
+        Self { binary, branches: RefCell::default(), cold_parts: OnceCell::new() }
     }
 
     fn decode(&self, code: Code, visit: impl FnMut(Instruction)) {
@@ -202,9 +191,8 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
             return (Called::Function(code), false);
         };
         let called = match stub.relocation.target.and_then(entry_at) {
-            _ if stub.relocation.symbol == 0 => Called::Ifunc,
-            Some(Code { kind: CodeKind::Symbol(id), .. }) if self.binary.symbols().is_ifunc(id) => {
-                Called::Ifunc
+            Some(target) if stub.relocation.symbol == 0 || self.is_ifunc(target) => {
+                Called::Ifunc(target.start)
             }
             Some(target) => Called::Function(target),
             None => Called::Anything,
@@ -212,14 +200,20 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
         (called, !stub.is_eager)
     }
 
-    /// What the call that returns to `return_address` does. There is no need to decode: it is known
-    /// to be a call, and no other call ends in bytes that spell a direct one to an entry.
-    pub fn called_before(&self, return_address: u64) -> Called {
-        match self.apparent_call(return_address) {
-            Some(target) => self.destination(target).0,
-            None if self.binary.machine_code().is_some() => Called::Anything,
-            None => Called::Unknown,
-        }
+    /// Whether `code` is the resolver of an IFUNC symbol.
+    pub fn is_ifunc(&self, code: Code) -> bool {
+        matches!(code.kind, CodeKind::Symbol(id) if self.binary.symbols().is_ifunc(id))
+    }
+
+    pub fn is_exported(&self, code: Code) -> bool {
+        matches!(code.kind, CodeKind::Symbol(id) if self.binary.symbols().is_exported(id))
+    }
+
+    /// The destination of the call that returns to `return_address`. There is no need to decode: it
+    /// is known to be a call, and no other call ends in bytes that spell a direct one to an entry.
+    pub fn called_before(&self, return_address: u64) -> (Called, bool) {
+        let target = self.apparent_call(return_address);
+        target.map_or((Called::Anything, false), |target| self.destination(target))
     }
 
     /// Whether `address` can be a return address at all.
@@ -228,83 +222,5 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
         let call =
             self.binary.code_map().at(last_byte).and_then(|code| self.branch_at(code, last_byte));
         call.is_some_and(|call| call.end() == address && matches!(call.transfer, Transfer::Call(_)))
-    }
-
-    /// The other functions that `function` jumps to, and whether through the PLT.
-    fn jumps(&self, function: Code) -> Vec<(Code, bool)> {
-        self.jumps
-            .borrow_mut()
-            .entry(function.start)
-            .or_insert_with(|| self.find_jumps(function))
-            .clone()
-    }
-
-    fn find_jumps(&self, function: Code) -> Vec<(Code, bool)> {
-        let (mut parts, mut jumps) = (vec![function], Vec::new());
-        let mut next = 0;
-        while let Some(&part) = parts.get(next) {
-            next += 1;
-            for branch in self.branches(part) {
-                let Transfer::Jump(Target::Direct(target)) = branch.transfer else { continue };
-                if parts.iter().any(|part| (part.start..part.end).contains(&target)) {
-                    continue;
-                }
-                let cold = self
-                    .binary
-                    .code_map()
-                    .at(target)
-                    .filter(|&c| self.cold_parent(c) == Some(function));
-                match (cold, self.destination(target)) {
-                    (Some(cold), _) => parts.push(cold),
-                    (_, (Called::Function(code), through_plt)) => jumps.push((code, through_plt)),
-                    _ => {}
-                }
-            }
-        }
-        jumps.sort_by_key(|&(code, through_plt)| (code.start, !through_plt));
-        jumps.dedup_by_key(|(code, _)| code.start);
-        jumps
-    }
-
-    /// The last jumper, if exactly one chain of jumps leads from `first` into the stub of `callee`.
-    pub fn last_jumper(&self, first: Code, callee: Code) -> Option<Code> {
-        let mut found = None;
-        let mut chain = vec![(first, self.jumps(first))];
-        for _ in 0..MAX_STEPS {
-            let Some((jumper, untried)) = chain.last_mut() else {
-                return found
-                    .and_then(|(jumper, through_plt): (Code, bool)| through_plt.then_some(jumper));
-            };
-            match untried.pop() {
-                None => {
-                    chain.pop();
-                }
-                Some((next, through_plt)) if next == callee => {
-                    if found.replace((*jumper, through_plt)).is_some() {
-                        return None;
-                    }
-                }
-                Some((next, _)) if chain.iter().any(|&(earlier, _)| earlier == next) => {}
-                Some((next, _)) => chain.push((next, self.jumps(next))),
-            }
-        }
-        None
-    }
-
-    /// The starts of the functions whose stubs a chain of jumps from `first` can enter.
-    pub fn reached_through_plt(&self, first: Code) -> FxHashSet<u64> {
-        let (mut reached, mut seen) = (FxHashSet::default(), FxHashSet::default());
-        let mut pending = vec![first];
-        while let Some(function) = pending.pop().filter(|_| seen.len() < MAX_STEPS) {
-            for (next, through_plt) in self.jumps(function) {
-                if through_plt {
-                    reached.insert(next.start);
-                }
-                if seen.insert(next.start) {
-                    pending.push(next);
-                }
-            }
-        }
-        reached
     }
 }

@@ -4,8 +4,9 @@ use std::cell::{OnceCell, RefCell};
 use std::io;
 
 use super::binary::Binary;
-use super::compression::expand_xz;
+use super::compression::{debug_section, expand_xz};
 use super::debug_files::{DebugFile, Finder};
+use super::debug_frames::DebugFrames;
 use super::dwarf::Dwarf;
 use super::file::ElfFile;
 use super::symbols::Symbols;
@@ -14,6 +15,7 @@ pub struct DebugData<'a> {
     finder: &'a Finder<'a>,
     separate_file: OnceCell<Option<DebugFile<'a>>>,
     dwarf: OnceCell<Option<Dwarf<'a>>>,
+    frames: OnceCell<Option<DebugFrames<'a>>>,
     problems: RefCell<Vec<String>>,
 }
 
@@ -23,6 +25,7 @@ impl<'a> DebugData<'a> {
             finder,
             separate_file: OnceCell::new(),
             dwarf: OnceCell::new(),
+            frames: OnceCell::new(),
             problems: RefCell::default(),
         }
     }
@@ -76,6 +79,18 @@ impl<'a> DebugData<'a> {
                 .ok()
         };
         self.dwarf.get_or_init(load).as_ref()
+    }
+
+    pub fn frames(&self, binary: &Binary<'a>) -> Option<&DebugFrames<'a>> {
+        let section_of = |file: &ElfFile<'a>| {
+            debug_section(file, ".debug_frame", self.finder.store).ok().filter(|at| !at.is_empty())
+        };
+        let load = || {
+            let section = section_of(&binary.file)
+                .or_else(|| section_of(&self.separate_file(binary)?.file))?;
+            Some(DebugFrames::new(section, &binary.file))
+        };
+        self.frames.get_or_init(load).as_ref()
     }
 
     fn complain(&self, problem: String) {

@@ -2,10 +2,12 @@
 
 use std::collections::VecDeque;
 use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use goblin::elf::dynamic::{DT_RPATH, DT_RUNPATH};
+use nix::sys::utsname::uname;
 
 use super::debug_files::under;
 use super::file::ElfFile;
@@ -54,15 +56,21 @@ pub struct Dependency {
 
 /// The libraries that load with the program at `path`, nearest first.
 pub fn dependencies(path: &Path) -> Vec<Dependency> {
-    let (from_environment, from_system) = (environment_folders(), system_folders(Path::new("/")));
+    let program = path.canonicalize().unwrap_or_default();
+    let tokens = Tokens::of(&program);
+    let from_environment = tokens.expand(environment_folders(), &program);
+    let from_system = system_folders(Path::new("/"));
     let mut found: Vec<Dependency> = Vec::new();
     // Each object comes with the DT_RPATH folders of those that loaded it.
-    let mut queue = VecDeque::from([(path.canonicalize().unwrap_or_default(), Vec::new())]);
+    let mut queue = VecDeque::from([(program, Vec::new())]);
     while let Some((path, inherited)) = queue.pop_front() {
         let Ok(bytes) = Bytes::map(&path) else { continue };
         let Ok(file) = ElfFile::parse(&bytes) else { continue };
-        let run_path = run_folders(&file, DT_RUNPATH, &path);
-        let rpath = [run_folders(&file, DT_RPATH, &path), inherited].concat();
+        let run_folders = |tag| {
+            tokens.expand(file.dynamic.texts(tag).flat_map(env::split_paths).collect(), &path)
+        };
+        let run_path = run_folders(DT_RUNPATH);
+        let rpath = [run_folders(DT_RPATH), inherited].concat();
         for name in file.dynamic.needed() {
             if found.iter().any(|dependency| dependency.name == name) {
                 continue;
@@ -80,14 +88,56 @@ pub fn dependencies(path: &Path) -> Vec<Dependency> {
     found
 }
 
-fn run_folders(file: &ElfFile, tag: u64, path: &Path) -> Vec<PathBuf> {
-    let origin = path.parent().unwrap_or(path);
-    let expand = |folder: PathBuf| {
-        let rest =
-            ["$ORIGIN", "${ORIGIN}"].iter().find_map(|variable| folder.strip_prefix(variable).ok());
-        rest.map(|rest| origin.join(rest)).unwrap_or(folder)
-    };
-    file.dynamic.texts(tag).flat_map(env::split_paths).map(expand).collect()
+/// What ld.so puts for `$LIB` and `$PLATFORM` in a list of folders.
+struct Tokens {
+    lib: PathBuf,
+    /// glibc on x86-64 may use a processor's name in place of the kernel's. The likeliest is first.
+    platforms: Vec<PathBuf>,
+}
+
+impl Tokens {
+    fn of(program: &Path) -> Self {
+        // `$LIB` is ld.so's own folder, such as `lib64` or `lib/x86_64-linux-gnu`.
+        let loader = Bytes::map(program)
+            .ok()
+            .and_then(|bytes| ElfFile::parse(&bytes).ok()?.interpreter()?.canonicalize().ok());
+        let folder = loader.as_deref().and_then(Path::parent).unwrap_or(Path::new("/lib64"));
+        let lib = folder.strip_prefix("/usr").or(folder.strip_prefix("/")).unwrap_or(folder).into();
+        let machine = uname().map(|system| PathBuf::from(system.machine()));
+        let platforms =
+            machine.into_iter().chain(["haswell", "xeon_phi", "i686"].map(PathBuf::from));
+        Self { lib, platforms: platforms.collect() }
+    }
+
+    /// The `folders` as they are for the object at `path`.
+    fn expand(&self, folders: Vec<PathBuf>, path: &Path) -> Vec<PathBuf> {
+        let origin = path.parent().unwrap_or(path);
+        let mut expanded = Vec::new();
+        for folder in folders {
+            let folder = replace(&replace(&folder, "ORIGIN", origin), "LIB", &self.lib);
+            expanded.extend(self.platforms.iter().map(|name| replace(&folder, "PLATFORM", name)));
+        }
+        expanded.dedup();
+        expanded
+    }
+}
+
+/// Puts `value` for each `$TOKEN` and `${TOKEN}`.
+fn replace(folder: &Path, token: &str, value: &Path) -> PathBuf {
+    let mut pieces = folder.as_os_str().as_bytes().split(|&byte| byte == b'$');
+    let mut replaced = pieces.next().unwrap_or_default().to_vec();
+    for piece in pieces {
+        let is_word_end = |rest: &&[u8]| {
+            !rest.first().is_some_and(|&at| at.is_ascii_alphanumeric() || at == b'_')
+        };
+        let rest = (piece.strip_prefix(format!("{{{token}}}").as_bytes()))
+            .or(piece.strip_prefix(token.as_bytes()).filter(is_word_end));
+        replaced.extend(match rest {
+            Some(rest) => [value.as_os_str().as_bytes(), rest].concat(),
+            None => [b"$", piece].concat(),
+        });
+    }
+    OsString::from_vec(replaced).into()
 }
 
 fn is_for_same_machine(path: &Path, other: &ElfFile) -> bool {

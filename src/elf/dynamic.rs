@@ -64,6 +64,11 @@ impl<'a> Dynamic<'a> {
         self.texts(DT_NEEDED)
     }
 
+    /// The address of the symbol at `index`, if this object defines it.
+    fn definition(&self, index: usize) -> Option<u64> {
+        self.symbols.get(index).filter(|symbol| symbol.st_shndx != 0).map(|symbol| symbol.st_value)
+    }
+
     /// The names of the symbols that other objects must provide.
     pub(super) fn imports(&self) -> impl Iterator<Item = &'a [u8]> {
         let undefined = self.symbols.iter().filter(|symbol| symbol.st_shndx == 0);
@@ -108,7 +113,13 @@ impl<'a> ElfFile<'a> {
     pub(super) fn plt_relocations(&self) -> Vec<Relocation> {
         if self.dynamic.get(DT_JMPREL).is_some() {
             let has_addends = self.dynamic.get(DT_PLTREL) == Some(DT_RELA);
-            return self.relocations(self.table(DT_JMPREL, DT_PLTRELSZ), has_addends).collect();
+            let relocations = self.relocations(self.table(DT_JMPREL, DT_PLTRELSZ), has_addends);
+            // With `-z mark-plt` the addend says where the stub is, and ld.so does not add it.
+            let without_addend = |relocation: Relocation| match relocation.symbol {
+                0 => relocation,
+                symbol => Relocation { target: self.dynamic.definition(symbol), ..relocation },
+            };
+            return relocations.map(without_addend).collect();
         }
         // A static program has no dynamic table, but still calls its IFUNCs through a PLT.
         let tables = self.sections.iter().filter(|section| {
@@ -153,9 +164,7 @@ impl<'a> ElfFile<'a> {
             let addend = layout.word(entry, 2 * word);
             let target = match symbol {
                 0 => addend.or_else(|| self.word_at(slot)),
-                _ => (self.dynamic.symbols.get(symbol))
-                    .filter(|symbol| symbol.st_shndx != 0)
-                    .map(|symbol| symbol.st_value.wrapping_add(addend.unwrap_or(0))),
+                _ => self.dynamic.definition(symbol).map(|at| at.wrapping_add(addend.unwrap_or(0))),
             };
             Some(Relocation { slot, symbol, target })
         })

@@ -1,6 +1,8 @@
 //! An ELF file's headers, segments and sections, of any class and byte order.
 
+use std::ffi::OsStr;
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use goblin::container::Ctx;
@@ -170,6 +172,23 @@ impl<'a> ElfFile<'a> {
         ranges.sort_by_key(|range| range.start);
         ranges.dedup_by(|next, previous| next.start < previous.end);
         ranges
+    }
+
+    /// Whether loading puts code from the page at `offset` so far after the file's first page.
+    pub fn maps_code_at(&self, distance: u64, offset: u64) -> bool {
+        let first = self.loads().next().map_or(0, |load| load.p_vaddr);
+        let mut code = self.loads().filter(|load| load.is_executable());
+        code.any(|load| {
+            load.p_vaddr.wrapping_sub(load.p_offset).wrapping_add(offset)
+                == first.wrapping_add(distance)
+        })
+    }
+
+    /// The dynamic linker that a program names.
+    pub(super) fn interpreter(&self) -> Option<&'a Path> {
+        let segment = self.segments.iter().find(|segment| segment.p_type == PT_INTERP)?;
+        let name = string_at(slice(self.bytes, segment.p_offset, segment.p_filesz)?, 0);
+        Some(Path::new(OsStr::from_bytes(name)))
     }
 
     /// lld and mold map one page several times, so the offset alone picks the segment.

@@ -34,7 +34,8 @@ pub fn parts(symbol: &str) -> Parts<'_> {
         return whole;
     }
     // Old Rust symbols have dots inside, and so do those of Fortran submodules and entries.
-    let name_end = (symbol.rfind("..").map(|at| at + 2))
+    let name_end = end_of_rust_hash(symbol)
+        .or_else(|| symbol.rfind("..").map(|at| at + 2))
         .or_else(|| symbol.find("_MOD_"))
         .or_else(|| Some(symbol.strip_prefix("master.")?.find('.')? + "master..".len()))
         .unwrap_or(1);
@@ -54,6 +55,16 @@ pub fn parts(symbol: &str) -> Parts<'_> {
         return Parts { stem, original: stem, clone: Some(&symbol[first + 1..]) };
     }
     whole
+}
+
+/// An old Rust symbol ends in `17h`, sixteen hexadecimal digits and `E`.
+fn end_of_rust_hash(symbol: &str) -> Option<usize> {
+    let is_hash = |&end: &usize| {
+        let hash = symbol.as_bytes().get(end - 17..end).and_then(|hash| hash.strip_suffix(b"E"));
+        hash.is_some_and(|digits| digits.iter().all(u8::is_ascii_hexdigit))
+    };
+    let mut ends = symbol.strip_prefix("_ZN")?.rmatch_indices("17h").map(|(at, _)| at + 23);
+    ends.find(is_hash)
 }
 
 /// The symbol of the function that this is the rarely run part of.
@@ -160,6 +171,11 @@ mod tests {
         assert_eq!(demangle("_ZN5crate4spin17h0123456789abcdefE", true), "crate::spin");
         assert_eq!(demangle("_RNvCs1234_5crate4spin", false), "crate::spin");
         assert_eq!(demangle("__solver_MOD_solve", false), "solver::solve");
+        let shim =
+            String::from("_ZN4core9call_once31$u7b$$u7b$vtable.shim$u7d$$u7d$17h0123456789abcdefE");
+        let with_suffix = format!("{shim}.llvm.7");
+        assert_eq!((parts(&shim).stem, parts(&with_suffix).stem), (&*shim, &*shim));
+        assert_eq!(demangle(&shim, false), "core::call_once::{{vtable.shim}}");
         assert_eq!(demangle("_Zx", false), "_Zx");
     }
 

@@ -117,12 +117,18 @@ impl References {
 
     /// Whether a pointer to `entry` may exist: code forms its address, or a relocation names it.
     pub fn is_address_taken(&self, binary: &Binary, entry: u64) -> bool {
-        let completes_address = |site| match (binary.machine_code(), binary.code_map().at(site)) {
-            (Some(machine), Some(code)) => machine.adds_low_bits_of(entry, code.addresses()),
-            _ => true,
-        };
-        self.pointers_to(entry).next().is_some()
-            || self.isa == Isa::Aarch64 && self.pointers_to(page_key(entry)).any(completes_address)
+        self.address_takers(binary, entry).next().is_some()
+    }
+
+    /// Where that happens.
+    pub fn address_takers(&self, binary: &Binary, entry: u64) -> impl Iterator<Item = u64> {
+        let completes_address =
+            move |&site: &u64| match (binary.machine_code(), binary.code_map().at(site)) {
+                (Some(machine), Some(code)) => machine.adds_low_bits_of(entry, code.addresses()),
+                _ => true,
+            };
+        let pages = (self.isa == Isa::Aarch64).then(|| self.pointers_to(page_key(entry)));
+        self.pointers_to(entry).chain(pages.into_iter().flatten().filter(completes_address))
     }
 }
 

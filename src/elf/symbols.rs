@@ -223,6 +223,13 @@ impl<'a> Symbols<'a> {
         self.groups[id.index()].is_exported
     }
 
+    /// The exported names at `id` that are neither weak nor old versions.
+    pub fn strong_exports(&self, id: SymbolId) -> impl Iterator<Item = &'a [u8]> {
+        let entries =
+            self.entries_of(id).filter(|entry| entry.is_exported && !entry.is_old_version);
+        entries.filter(|entry| st_bind(entry.info) == STB_GLOBAL).map(|entry| self.name(entry))
+    }
+
     /// An IFUNC's symbol marks its resolver, which picks the code that calls really reach.
     pub fn is_ifunc(&self, id: SymbolId) -> bool {
         self.groups[id.index()].is_ifunc

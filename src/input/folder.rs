@@ -2,6 +2,7 @@
 //! The folder of a parallel job holds one such part for each rank.
 
 use std::fs;
+use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
 use std::time::SystemTime;
 
@@ -11,7 +12,9 @@ use super::report::parse_versioned;
 use super::{InputError, ld_profile, stacks};
 use crate::bytes::Bytes;
 use crate::error::{Error, Result};
-use crate::model::{CpuTime, Finding, RecordedObject, Recording, Scope, Source, Task};
+use crate::model::{
+    Addresses, CpuTime, Finding, Mapping, Obstacles, RecordedObject, Recording, Scope, Source, Task,
+};
 
 pub const MANIFEST: &str = "manifest.json";
 pub const OBJECTS: &str = "objects";
@@ -28,6 +31,12 @@ pub struct Manifest {
     pub recorded: Recorded,
     #[serde(default)]
     pub command: Vec<String>,
+    /// For a rank: the words before `soprof` in the command that started it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub launcher: Vec<String>,
+    /// The host and the scheduler's job that it was made in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<String>,
     /// `None` until the command has ended.
     #[serde(default)]
     pub cpu: Option<CpuTime>,
@@ -42,9 +51,20 @@ pub struct Manifest {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "mode", rename_all = "kebab-case")]
 pub enum Recorded {
-    LdProfile { data: String },
+    LdProfile(CountedCalls),
     Stacks(SampledStacks),
     Ranks { job: String },
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct CountedCalls {
+    pub data: String,
+    /// A program with the library that was linked with `-pg`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timer_taken_by: Option<String>,
+    /// Whether a process had the library in two namespaces.
+    #[serde(default)]
+    pub loaded_twice: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -54,13 +74,15 @@ pub struct SampledStacks {
     pub kernel: bool,
     pub lost_samples: u64,
     pub cut_samples: u64,
+    #[serde(flatten)]
+    pub obstacles: Obstacles,
     #[serde(default)]
     pub bucket_milliseconds: u32,
     #[serde(default)]
     pub tasks: Vec<Task>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ObjectEntry {
     pub path: String,
     pub build_id: Option<String>,
@@ -69,6 +91,46 @@ pub struct ObjectEntry {
     /// When the original was written, which a copy of the folder would forget.
     #[serde(default)]
     pub modified: Option<SystemTime>,
+    /// The CRC-32 of a file without a build ID.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checksum: Option<u32>,
+    /// For a file that could not be read: the part that was mapped. Its frames are file offsets.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unread: Option<Range<u64>>,
+}
+
+impl ObjectEntry {
+    pub fn new(path: &Path, build_id: Option<String>) -> Self {
+        let path = path.display().to_string();
+        Self { path, build_id, copy: None, modified: None, checksum: None, unread: None }
+    }
+
+    pub fn is_same_build(&self, other: &Self) -> bool {
+        (&self.build_id, self.checksum) == (&other.build_id, other.checksum)
+    }
+
+    /// `copy` is where its copy is now.
+    fn into_object(self, copy: Option<PathBuf>) -> RecordedObject {
+        // Version 1 has it only in the name of the copy's folder.
+        let in_name =
+            || u32::from_str_radix(self.copy.as_ref()?.split_once("/crc-")?.1.get(..8)?, 16).ok();
+        let checksum = self.checksum.or_else(in_name);
+        // Without a build ID, nothing shows that what is at its path now is the same.
+        let deleted = self.build_id.is_none();
+        RecordedObject {
+            path: self.path.into(),
+            addresses: if self.unread.is_some() { Addresses::FileOffsets } else { Addresses::Elf },
+            build_id: self.build_id,
+            checksum,
+            copy,
+            modified: self.modified,
+            mapping: self.unread.map(|offsets| Mapping {
+                offsets: Some(offsets),
+                inode: 0,
+                deleted,
+            }),
+        }
+    }
 }
 
 impl Manifest {
@@ -78,6 +140,8 @@ impl Manifest {
             version: VERSION,
             recorded,
             command,
+            launcher: vec![],
+            origin: None,
             cpu: None,
             objects: vec![],
             other_builds: vec![],
@@ -87,6 +151,11 @@ impl Manifest {
     /// The parallel job that this is the top folder of.
     pub fn job(&self) -> Option<&str> {
         if let Recorded::Ranks { job } = &self.recorded { Some(job) } else { None }
+    }
+
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let text = serde_json::to_string_pretty(self).expect("all its keys are strings");
+        (text + "\n").into_bytes()
     }
 
     pub fn read(folder: &Path) -> Result<Self> {
@@ -106,9 +175,8 @@ pub fn is_recording(folder: &Path) -> bool {
 pub fn owns(file: &Path) -> bool {
     let folder = file.with_file_name("");
     let is_data = |manifest: Manifest| match manifest.recorded {
-        Recorded::LdProfile { data } | Recorded::Stacks(SampledStacks { data, .. }) => {
-            file.ends_with(data)
-        }
+        Recorded::LdProfile(CountedCalls { data, .. })
+        | Recorded::Stacks(SampledStacks { data, .. }) => file.ends_with(data),
         Recorded::Ranks { .. } => false,
     };
     is_recording(&folder)
@@ -143,13 +211,10 @@ pub fn read_part(part: &Path) -> Result<Recording> {
         stays_inside.then(|| folder.join(name)).ok_or_else(|| damaged("a path leaves the folder"))
     };
     let mut recording = match &manifest.recorded {
-        Recorded::LdProfile { .. } if manifest.objects.len() != 1 => {
+        Recorded::LdProfile(_) if manifest.objects.len() != 1 => {
             return Err(damaged("it does not name one library"));
         }
-        Recorded::LdProfile { data } => {
-            let path = within(part, data)?;
-            ld_profile::read(&open_data(&path)?).map_err(|error| error.at(&path))?
-        }
+        Recorded::LdProfile(counted) => read_calls(counted, &within(part, &counted.data)?)?,
         Recorded::Stacks(sampled) if sampled.frequency > 0 => {
             read_stacks(sampled, &within(part, &sampled.data)?, manifest.objects.len())?
         }
@@ -160,21 +225,30 @@ pub fn read_part(part: &Path) -> Result<Recording> {
         if is_rank(part) && !part.join(OBJECTS).exists() { part.join("..") } else { part.into() };
     recording.objects.clear();
     for object in manifest.objects {
-        let copy = object.copy.map(|copy| within(&top, &copy)).transpose()?;
-        let (path, build_id) = (object.path.into(), object.build_id);
-        recording.objects.push(RecordedObject {
-            path,
-            build_id,
-            copy,
-            modified: object.modified,
-            mapping: None,
-        });
+        let copy = object.copy.as_ref().map(|copy| within(&top, copy)).transpose()?;
+        recording.objects.push(object.into_object(copy));
+    }
+    // ld.so's file is written by the program itself, and so is whole even then.
+    if manifest.cpu.is_none() && matches!(manifest.recorded, Recorded::Stacks(_)) {
+        recording.findings.push(Finding::Unfinished);
     }
     if !manifest.other_builds.is_empty() {
         recording.findings.push(Finding::OtherBuildsLoaded { paths: manifest.other_builds });
     }
     recording.command = Some(manifest.command);
+    recording.launcher = manifest.launcher;
     recording.cpu = manifest.cpu;
+    Ok(recording)
+}
+
+fn read_calls(counted: &CountedCalls, path: &Path) -> Result<Recording> {
+    let mut recording = ld_profile::read(&open_data(path)?).map_err(|error| error.at(path))?;
+    if let Some(program) = counted.timer_taken_by.clone() {
+        recording.findings.push(Finding::TimerTaken { program });
+    }
+    if counted.loaded_twice {
+        recording.findings.push(Finding::LoadedTwice);
+    }
     Ok(recording)
 }
 
@@ -189,6 +263,7 @@ fn read_stacks(sampled: &SampledStacks, path: &Path, objects: usize) -> Result<R
         .map_err(|error| error.at(path))?;
     recording.lost_samples = sampled.lost_samples;
     recording.cut_samples = sampled.cut_samples;
+    recording.obstacles = sampled.obstacles;
     Ok(recording)
 }
 

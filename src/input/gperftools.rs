@@ -19,6 +19,7 @@ use crate::bytes::Layout;
 use crate::model::{
     Addresses, Finding, Frame, MAX_STACK_DEPTH, Mapping, RecordedObject, Recording, Scope, Source,
 };
+use crate::paths::file_name;
 
 const WHAT: &str = "this gperftools profile";
 /// The profiler drops the outer frames of a deeper stack without a flag.
@@ -48,10 +49,10 @@ pub fn recognise(bytes: &[u8]) -> bool {
     header(bytes).is_some()
 }
 
-/// The program that a profile was taken from, if the file is one and holds samples.
-pub fn program(bytes: &[u8]) -> Option<PathBuf> {
-    let recording = read(bytes).ok().filter(|recording| !recording.samples.list.is_empty())?;
-    recording.objects.into_iter().next().map(|object| object.path)
+/// The program that a profile was taken from, and its number of samples.
+pub fn summary(bytes: &[u8]) -> Option<(PathBuf, u64)> {
+    let recording = read(bytes).ok()?;
+    Some((recording.objects.first()?.path.clone(), recording.samples.total()))
 }
 
 pub fn read(bytes: &[u8]) -> Result<Recording, InputError> {
@@ -59,7 +60,7 @@ pub fn read(bytes: &[u8]) -> Result<Recording, InputError> {
     let seconds_per_sample = header.period as f64 / 1e6;
     let mut recording =
         Recording::of_stacks(Source::Gperftools, seconds_per_sample, Scope::Everything);
-    recording.addresses = Addresses::FileOffsets;
+    recording.forgets_closed_objects = true;
     let (stacks, text) =
         read_stacks(bytes.get(header.length..).unwrap_or_default(), header.layout)?;
 
@@ -171,15 +172,21 @@ fn parse_map_line(mut line: &[u8], build: &[u8]) -> Option<MapLine> {
     };
     let object = RecordedObject {
         path: OsStr::from_bytes(&path).into(),
+        addresses: Addresses::FileOffsets,
         mapping: Some(mapping),
         ..RecordedObject::default()
     };
-    (!path.is_empty()).then_some(MapLine {
-        addresses,
-        object,
-        offset,
-        is_code: permissions.contains('x'),
-    })
+    // Memory that is no file has no name, or one that is none.
+    let is_named = !path.iter().all(|byte| b"/[] ".contains(byte)) && line != b"(deleted)";
+    is_named.then_some(MapLine { addresses, object, offset, is_code: permissions.contains('x') })
+}
+
+fn may_be_program(object: &RecordedObject) -> bool {
+    let name = file_name(&object.path);
+    object.is_file()
+        && !name.ends_with(".so")
+        && !name.contains(".so.")
+        && !name.starts_with("memfd:")
 }
 
 /// Turns run-time addresses into offsets in files. The program is the first object.
@@ -194,7 +201,8 @@ fn add_samples(recording: &mut Recording, stacks: Vec<RawStack>, mut lines: Vec<
             objects.len() as u32 - 1
         })
     };
-    object_of(0);
+    // It is usually the lowest, but libraries go below it when the stack has no limit.
+    object_of(lines.iter().position(|line| may_be_program(&line.object)).unwrap_or(0));
     let mut place = |(depth, &address): (usize, &u64)| {
         // A call can be the last instruction of a mapping.
         let within = address.wrapping_sub(u64::from(depth > 0));

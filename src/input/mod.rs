@@ -13,7 +13,7 @@ use std::io;
 use std::path::Path;
 
 use flate2::read::MultiGzDecoder;
-pub use gperftools::program as gperftools_program;
+pub use gperftools::summary as gperftools_summary;
 
 use crate::bytes::Bytes;
 use crate::error::{Error, Result};

@@ -159,9 +159,13 @@ impl Sorter<'_, '_> {
     fn raise_problems(&mut self) -> Result<()> {
         let Arguments { objects, data } = &self.found;
         let names_its_objects = !data.is_empty() && !data.iter().any(DataFile::needs_object);
+        // A wrapper script is no fault of the user's, and may be why a profile is empty.
+        let is_script =
+            |problem: &Problem| matches!(problem, Problem::Unknown(at) if at.starts_with(b"#!"));
+        self.problems.sort_by_key(|(_, problem)| is_script(problem));
         for (path, problem) in self.problems.drain(..) {
             match problem {
-                Problem::Unknown(bytes) if bytes.starts_with(b"#!") && names_its_objects => {
+                _ if is_script(&problem) && names_its_objects => {
                     self.observer.remark(&format!(
                         "{} is a script, so it was passed over: the profile names the real \
                          program.",

@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 
 use crate::bytes::Bytes;
 use crate::elf::{Binary, under};
-use crate::english::list;
+use crate::english::{count, list};
 use crate::error::Error;
 use crate::escape::shell_word;
-use crate::input::gperftools_program;
-use crate::paths::file_name;
+use crate::input::gperftools_summary;
+use crate::paths::{file_name, with_folder};
 
-/// How many files with data are listed beside an empty one.
+/// How many files are listed beside an empty one.
 const MOST_SIBLINGS: usize = 20;
 
 pub fn nothing_given(default: &Path) -> Error {
@@ -24,7 +24,7 @@ pub fn nothing_given(default: &Path) -> Error {
 pub fn how_to_record(error: Error, object: &Binary, places: &[PathBuf]) -> Error {
     let error =
         error.advise_all(places.iter().map(|place| format!("Looked for {}", place.display())));
-    let path = shell_word(&object.path);
+    let path = shell_word(with_folder(&object.path));
     if object.file.is_program() {
         return error
             .advise(
@@ -114,11 +114,12 @@ pub fn empty_file(path: &Path, object: Option<&Binary>, has_other_data: bool) ->
     let name = file_name(path);
     match object {
         None if !name.contains("prof")
+            && siblings(path).is_empty()
             && (has_other_data || name.contains(".so") || name.ends_with(".json")) =>
         {
             error.advise("Copy or make it again.")
         }
-        Some(library) if !library.file.is_program() => {
+        Some(library) if !library.file.is_program() && siblings(path).is_empty() => {
             let error = error.advise(
                 "ld.so leaves an empty profile if the disk is full. Delete it and record again.",
             );
@@ -143,15 +144,15 @@ pub fn empty_file(path: &Path, object: Option<&Binary>, has_other_data: bool) ->
                         "Set LD_PRELOAD and CPUPROFILE for the real program alone, or use `soprof \
                          record --stacks`."
                     }
-                    false => "These files from its child processes do hold data:",
+                    false => "These files from its child processes are beside it:",
                 })
-                .advise_all(siblings)
+                .advise_all(siblings.into_iter().map(|sibling| format!("  {sibling}")))
         }
     }
 }
 
-/// The `NAME_<pid>` files beside `path` that hold samples, each with its program.
-fn siblings(path: &Path) -> Vec<String> {
+/// The `NAME_<pid>` files beside `path`, each with its program, most samples first.
+pub fn siblings(path: &Path) -> Vec<String> {
     let prefix = format!("{}_", file_name(path));
     let entries = fs::read_dir(path.with_file_name(".")).into_iter().flatten().flatten();
     let mut files: Vec<_> = entries.map(|entry| path.with_file_name(entry.file_name())).collect();
@@ -159,9 +160,16 @@ fn siblings(path: &Path) -> Vec<String> {
         file_name(file).strip_prefix(&prefix).is_some_and(|pid| pid.parse::<u32>().is_ok())
     });
     files.sort();
-    let describe = |file: PathBuf| {
-        let program = gperftools_program(&Bytes::map(&file).ok()?)?;
-        Some(format!("  {} ({})", file.display(), program.display()))
+    let summary = |file: &Path| gperftools_summary(&Bytes::map(file).ok()?);
+    let mut files: Vec<_> = files.into_iter().map(|file| (summary(&file), file)).collect();
+    files.sort_by_key(|(summary, _)| {
+        std::cmp::Reverse(summary.as_ref().map(|&(_, samples)| samples))
+    });
+    let describe = |(summary, file): (Option<(PathBuf, u64)>, PathBuf)| match summary {
+        Some((program, samples)) => {
+            format!("{} ({} in {})", file.display(), count(samples, "sample"), program.display())
+        }
+        None => format!("{} (empty)", file.display()),
     };
-    files.into_iter().filter_map(describe).take(MOST_SIBLINGS).collect()
+    files.into_iter().map(describe).take(MOST_SIBLINGS).collect()
 }

@@ -12,7 +12,7 @@ use crate::analysis::{self, Lines, Located, Merger, Options};
 use crate::elf::{Finder, Store};
 use crate::error::{Error, Result};
 use crate::input::{Input, InputKind};
-use crate::model::{Profile, RecordedObject};
+use crate::model::{Finding, Profile, RecordedObject, Source};
 use arguments::{Arguments, DataFile};
 
 /// Where `soprof record` leaves its recording, and where a report looks for one.
@@ -67,13 +67,19 @@ pub fn load(request: &Request, observer: &dyn Observer) -> Result<Profile> {
             }
         }
     }
-    let Some(recording) = merger.finish() else { return from_saved(reports, options, observer) };
+    let Some(mut recording) = merger.finish() else {
+        return from_saved(reports, options, observer);
+    };
     if options.per_process && matches!(&recording.tasks[..], [only] if only.pid.is_none()) {
         observer.remark(&format!(
             "{} does not tell its processes apart. `soprof record --stacks` does, and so does \
              one profile for each.",
             data[0].path.display()
         ));
+    }
+    if recording.source == Source::Gperftools && recording.samples.list.is_empty() {
+        let siblings = guidance::siblings(&data[0].path);
+        recording.findings.push(Finding::NoTimerSamples { siblings });
     }
     let located = match recording.objects.iter().any(RecordedObject::is_given) {
         true => given.into_iter().map(|binary| Located::Found(Box::new(binary))).collect(),

@@ -50,7 +50,8 @@ impl<'a> Search<'_, 'a> {
             return Located::Found(Box::new(self.given.remove(position)));
         }
         let is_deleted = recorded.mapping.as_ref().is_some_and(|mapping| mapping.deleted);
-        let mut reason = if is_deleted { "deleted while it ran" } else { ABSENT }.to_owned();
+        let mut reason =
+            if is_deleted { "deleted or replaced while it ran" } else { ABSENT }.to_owned();
         // What lies at a deleted file's path now is some other file.
         for place in
             places(recorded, self.finder).filter(|place| !(is_deleted && *place == recorded.path))
@@ -78,7 +79,7 @@ impl<'a> Search<'_, 'a> {
             && objects[0].mapping.is_some()
             && !objects[0].path.exists()
             && !objects.iter().any(has_name_of);
-        let has_proof = objects[index].build_id.is_some();
+        let has_proof = objects[index].build_id.is_some() || objects[index].checksum.is_some();
         (has_proof
             || is_moved_program
             || objects[index].copy.is_none() && has_name_of(&objects[index]))
@@ -108,9 +109,15 @@ impl<'a> Search<'_, 'a> {
             let has_changed = object.file.build_id() != recorded.build_id;
             return has_changed.then_some("its build ID has changed since the recording");
         }
+        if recorded.copy.as_ref() == Some(&object.location) {
+            return None;
+        }
+        if let Some(checksum) = recorded.checksum {
+            let has_changed = crc32fast::hash(object.file.bytes) != checksum;
+            return has_changed.then_some("its content has changed since the recording");
+        }
         let Some(mapping) = &recorded.mapping else {
-            let is_copy = recorded.copy.as_ref() == Some(&object.location);
-            return (!is_copy).then_some("it has no build ID to be known by");
+            return Some("it has no build ID to be known by");
         };
         let (file, profile) = (object.location.metadata().ok(), self.data.metadata().ok());
         let is_same_inode =

@@ -49,6 +49,8 @@ pub enum Origin {
     Inferred,
     /// Samples show it.
     Sampled,
+    /// The recorder counted it, but it may have passed through other functions by tail calls.
+    Indirect,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,17 +7,49 @@ use super::Note;
 #[derive(Debug, Serialize)]
 pub struct Diff {
     pub schema: u32,
-    pub old_seconds: f64,
-    pub new_seconds: f64,
-    /// `None` if the old profile has no time.
-    pub change_percent: Option<f64>,
-    /// The largest change in total time that sampling alone explains.
-    pub noise_seconds: f64,
-    pub within_noise: bool,
+    #[serde(flatten)]
+    pub sampled: TotalChange,
+    /// Which time `sampled` is of.
+    pub what: SampledTime,
+    /// The command's CPU time, if both sides know it.
+    pub command: Option<TotalChange>,
     /// Largest change first.
     pub functions: Vec<Change>,
     pub omitted_functions: usize,
     pub notes: Vec<Note>,
+}
+
+impl Diff {
+    pub const COMMAND_LABEL: &str = "The command's CPU time";
+}
+
+#[derive(Debug, Serialize)]
+pub struct TotalChange {
+    pub old_seconds: f64,
+    pub new_seconds: f64,
+    /// `None` if the old profile has no time.
+    pub change_percent: Option<f64>,
+    /// The largest change that sampling alone explains.
+    pub noise_seconds: f64,
+    pub within_noise: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum SampledTime {
+    Total,
+    Library,
+    Program,
+}
+
+impl SampledTime {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Total => "Total time",
+            Self::Library => "The library's own time",
+            Self::Program => "The program's own time",
+        }
+    }
 }
 
 #[derive(Debug, Serialize)]

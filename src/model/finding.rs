@@ -27,7 +27,33 @@ impl<T> Examples<T> {
     }
 }
 
-/// A limit of the data. A `command` is the recorded one, if that is known.
+/// How to record the same thing again.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rerun {
+    /// What goes before `soprof`.
+    pub launcher: Vec<String>,
+    pub command: Option<Vec<String>>,
+}
+
+/// The likely reason why samples fall short of the CPU time.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Shortfall {
+    ExecuteOnly,
+    TooFast,
+    BriefTasks { tasks: u64, frequency: u64 },
+    Unexplained,
+}
+
+/// Why code has no row of its own.
+#[derive(Clone, Debug, PartialEq)]
+pub enum UnknownCause {
+    ClosedOrGenerated,
+    Anonymous,
+    UnreadVdso,
+    NoSymbol { object: String },
+}
+
+/// A limit of the data.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Finding {
     // Readers find these.
@@ -49,6 +75,15 @@ pub enum Finding {
         could_be_one_run: bool,
     },
     SecondProfile,
+    LoadedTwice,
+    TimerTaken {
+        program: String,
+    },
+    Unfinished,
+    /// With the files that its child processes wrote.
+    NoTimerSamples {
+        siblings: Vec<String>,
+    },
 
     // The profile does not suit the ELF file.
     MisplacedArcs {
@@ -72,7 +107,7 @@ pub enum Finding {
     CanFork,
     CanStartThreads,
     NoPltCalls {
-        command: Option<Vec<String>>,
+        command: Rerun,
     },
     NoPrologueCalls,
     /// The functions that share each counter, most calls first.
@@ -80,6 +115,13 @@ pub enum Finding {
         groups: Examples<Vec<String>>,
     },
     UncountedClones,
+    UnknownJumpers {
+        names: Examples<String>,
+    },
+    UnplacedTime {
+        names: Examples<String>,
+        share: Share,
+    },
 
     // Time is missing.
     CutStacks {
@@ -94,18 +136,26 @@ pub enum Finding {
     LostSamples {
         samples: u64,
     },
-    NoSamples,
+    UnsampledTime {
+        sampled_seconds: f64,
+        cpu_seconds: f64,
+        cause: Shortfall,
+        command: Rerun,
+    },
+    NoSamples {
+        cpu_seconds: Option<f64>,
+    },
     NoSamplesInLibrary {
-        command: Option<Vec<String>>,
+        command: Rerun,
     },
     NoSamplesInProgram {
-        command: Option<Vec<String>>,
+        command: Rerun,
         own_library: Option<PathBuf>,
     },
     TimeOutsideLibrary {
         sampled_seconds: f64,
         cpu: CpuTime,
-        command: Option<Vec<String>>,
+        command: Rerun,
     },
 
     // Names and lines are missing or doubtful.
@@ -116,11 +166,16 @@ pub enum Finding {
     /// The names of each row that stands for several functions.
     FoldedFunctions {
         groups: Vec<Vec<String>>,
+        /// Exported C functions that were folded look just like aliases.
+        may_be_aliases: bool,
     },
     /// Each path with the reason.
     MissingObjects {
         objects: Vec<(String, String)>,
         share: Share,
+    },
+    UnknownCode {
+        causes: Vec<(UnknownCause, Share)>,
     },
     NoLines {
         objects: Vec<String>,
@@ -182,12 +237,20 @@ impl Finding {
             Self::MissingObjects { .. } => Kind::MissingObject,
             Self::NoLines { .. } => Kind::NoLines,
             Self::NoPltCalls { .. } | Self::NoPrologueCalls => Kind::NoCalls,
-            Self::NoSamples | Self::NoSamplesInLibrary { .. } | Self::NoSamplesInProgram { .. } => {
-                Kind::NoSamples
-            }
+            Self::NoSamples { .. }
+            | Self::NoTimerSamples { .. }
+            | Self::NoSamplesInLibrary { .. }
+            | Self::NoSamplesInProgram { .. } => Kind::NoSamples,
             Self::RepeatedArcs { .. } => Kind::RepeatedRuns,
             Self::SharedCounters { .. } => Kind::SharedCounter,
             Self::Stripped { .. } => Kind::Stripped,
+            Self::LoadedTwice => Kind::LoadedTwice,
+            Self::TimerTaken { .. } | Self::Unfinished | Self::UnsampledTime { .. } => {
+                Kind::UnsampledTime
+            }
+            Self::UnknownCode { .. } => Kind::UnknownCode,
+            Self::UnknownJumpers { .. } => Kind::TailCalls,
+            Self::UnplacedTime { .. } => Kind::PartialTotals,
             Self::Unlike(_) => Kind::UnlikeProfiles,
         };
         kind.name()
@@ -208,21 +271,26 @@ pub enum NoteKind {
     FewSamples,
     ForkedChild,
     HighFrequency,
+    LoadedTwice,
     LostSamples,
     MissingObject,
     NoCalls,
     NoLines,
     NoSamples,
     PartialCounts,
+    PartialTotals,
     RepeatedRuns,
     SharedCode,
     SharedCounter,
     StaleProfile,
     Stripped,
+    TailCalls,
     Threads,
     TimeOutside,
     Truncated,
+    UnknownCode,
     UnlikeProfiles,
+    UnsampledTime,
 }
 
 impl NoteKind {
@@ -235,21 +303,26 @@ impl NoteKind {
             Self::FewSamples => "few-samples",
             Self::ForkedChild => "forked-child",
             Self::HighFrequency => "high-frequency",
+            Self::LoadedTwice => "loaded-twice",
             Self::LostSamples => "lost-samples",
             Self::MissingObject => "missing-object",
             Self::NoCalls => "no-calls",
             Self::NoLines => "no-lines",
             Self::NoSamples => "no-samples",
             Self::PartialCounts => "partial-counts",
+            Self::PartialTotals => "partial-totals",
             Self::RepeatedRuns => "repeated-runs",
             Self::SharedCode => "shared-code",
             Self::SharedCounter => "shared-counter",
             Self::StaleProfile => "stale-profile",
             Self::Stripped => "stripped",
+            Self::TailCalls => "tail-calls",
             Self::Threads => "threads",
             Self::TimeOutside => "time-outside",
             Self::Truncated => "truncated",
+            Self::UnknownCode => "unknown-code",
             Self::UnlikeProfiles => "unlike-profiles",
+            Self::UnsampledTime => "unsampled-time",
         }
     }
 }

@@ -10,8 +10,8 @@ mod recording;
 mod samples;
 
 pub use call::{Call, CallRole, Origin};
-pub use diff::{Change, Diff, Figures, Presence};
-pub use finding::{Examples, Finding, NoteKind, Share, Unlikeness};
+pub use diff::{Change, Diff, Figures, Presence, SampledTime, TotalChange};
+pub use finding::{Examples, Finding, NoteKind, Rerun, Share, Shortfall, UnknownCause, Unlikeness};
 pub use graph::{CallIndex, apportion, fraction};
 pub use listing::{InstructionRow, Listing, Remark, SourceFile, SourceRow};
 pub use profile::{
@@ -19,7 +19,7 @@ pub use profile::{
     Profile, SCHEMA, Source, Spread, Stack,
 };
 pub use recording::{
-    Addresses, Arc, Bin, CountSet, Counting, CpuTime, Frame, MAX_STACK_DEPTH, Mapping,
+    Addresses, Arc, Bin, CountSet, Counting, CpuTime, Frame, MAX_STACK_DEPTH, Mapping, Obstacles,
     RecordedObject, Recording, Region, Scope, Task,
 };
 pub use samples::{Sample, Samples, StackId, StackTree};

@@ -18,7 +18,6 @@ pub struct Recording {
     pub source: Source,
     pub seconds_per_sample: f64,
     pub scope: Scope,
-    pub addresses: Addresses,
     /// `Measured` if each sample comes with its callers.
     pub inclusive: Inclusive,
     pub objects: Vec<RecordedObject>,
@@ -28,11 +27,28 @@ pub struct Recording {
     /// What the reader found wrong with the file.
     pub findings: Vec<Finding>,
     pub command: Option<Vec<String>>,
+    /// What started each rank of a parallel job, such as `mpirun -n 4`.
+    pub launcher: Vec<String>,
     pub cpu: Option<CpuTime>,
     /// Samples that were taken but never reached the recorder.
     pub lost_samples: u64,
     /// Samples whose stack lacks its outer frames.
     pub cut_samples: u64,
+    pub obstacles: Obstacles,
+    /// Whether it knows only the objects that were still loaded at the end.
+    pub forgets_closed_objects: bool,
+}
+
+/// What a sampler met that can make it miss time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Obstacles {
+    /// The threads and processes that ended. Each loses the time since its last sample.
+    pub ended_tasks: u64,
+    /// Whether the kernel held samples back, because they came too fast.
+    pub throttled: bool,
+    /// Whether the command's program may be executed but not read.
+    pub execute_only: bool,
 }
 
 impl Recording {
@@ -42,7 +58,6 @@ impl Recording {
             source,
             seconds_per_sample,
             scope,
-            addresses: Addresses::Elf,
             inclusive: Inclusive::Measured,
             objects: Vec::new(),
             tasks: vec![Task::default()],
@@ -50,9 +65,12 @@ impl Recording {
             counts: Vec::new(),
             findings: Vec::new(),
             command: None,
+            launcher: Vec::new(),
             cpu: None,
             lost_samples: 0,
             cut_samples: 0,
+            obstacles: Obstacles::default(),
+            forgets_closed_objects: false,
         }
     }
 
@@ -122,8 +140,9 @@ pub struct CountSet {
 }
 
 /// What a frame's address is relative to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Addresses {
+    #[default]
     Elf,
     FileOffsets,
 }
@@ -144,7 +163,10 @@ pub enum Counting {
 pub struct RecordedObject {
     /// Where it was, or a name in brackets such as `[vdso]`.
     pub path: PathBuf,
+    pub addresses: Addresses,
     pub build_id: Option<String>,
+    /// The CRC-32 of a file without a build ID.
+    pub checksum: Option<u32>,
     /// The copy that the recording keeps.
     pub copy: Option<PathBuf>,
     pub modified: Option<SystemTime>,
@@ -155,6 +177,7 @@ impl RecordedObject {
     /// Stands for addresses in no file, such as those of code made at run time.
     pub const UNMAPPED: &str = "[unmapped]";
     pub const KERNEL: &str = "[kernel]";
+    pub const VDSO: &str = "[vdso]";
     /// Stands for the file that the user gives, where a profile names none.
     pub const GIVEN: &str = "[given]";
 

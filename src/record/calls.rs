@@ -2,23 +2,25 @@
 
 use std::ffi::OsString;
 use std::fs;
+use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 
-use nix::sys::signal::Signal;
-
-use super::Run;
 use super::child::Program;
-use super::folder::{Folder, SCRATCH};
-use super::library::{Library, USE_STACKS, is_same_file};
-use super::loader_log::{self, LOG_PREFIX, Loaded};
+use super::failures::{self, Aftermath};
+use super::folder::Folder;
+use super::library::{Library, is_same_file};
+use super::loads::{self, Load, Stamp};
+use super::place::SCRATCH;
+use super::{LEFT_RUNNING, Run};
+use crate::atomic;
 use crate::bytes::Bytes;
-use crate::elf::{ElfFile, under};
+use crate::elf::{Binary, ElfFile, Finder, Store, under};
 use crate::error::{Error, Result};
-use crate::escape::shell_word;
-use crate::input::folder::{Manifest, ObjectEntry, Recorded};
-use crate::paths::file_name;
+use crate::input::folder::{CountedCalls, Manifest, ObjectEntry, Recorded};
+use crate::paths::{file_name, is_bare};
 
-const MOST_LISTED: usize = 40;
+/// A build of the library, as it was at some moment.
+type Build = (Stamp, ObjectEntry);
 
 pub fn run(program: &Program, library: &Library, folder: &Folder) -> Result<Run> {
     let (output, data) = output_paths(Path::new(&library.name));
@@ -27,29 +29,36 @@ pub fn run(program: &Program, library: &Library, folder: &Folder) -> Result<Run>
     }
     let data = without_climbs(&data);
     // Written first, so that the recording can be read even if soprof itself is killed.
-    let mut manifest = Manifest::new(
-        Recorded::LdProfile { data: data.display().to_string() },
-        program.command_line(),
-    );
-    manifest.objects.extend(library.path.as_deref().map(|path| keep(folder, path)).transpose()?);
+    let counted = CountedCalls { data: data.display().to_string(), ..CountedCalls::default() };
+    let mut manifest = folder.manifest(Recorded::LdProfile(counted));
+    let foreseen = library.path.as_deref().map(|path| keep(folder, path)).transpose()?;
+    manifest.objects.extend(foreseen.iter().map(|(_, entry)| entry.clone()));
     folder.write_manifest(&manifest)?;
 
-    let whole =
-        |name: &Path| std::path::absolute(folder.path(name)).unwrap_or_default().into_os_string();
-    let mut child = program.start(&[
-        ("LD_PROFILE", library.name.clone()),
-        ("LD_PROFILE_OUTPUT", whole(&output)),
-        ("LD_DEBUG", "files".into()),
-        ("LD_DEBUG_OUTPUT", whole(&Path::new(SCRATCH).join(LOG_PREFIX))),
-    ])?;
+    let whole = |name: &Path| std::path::absolute(folder.path(name)).unwrap_or_default();
+    let log = whole(&Path::new(SCRATCH).join("loads"));
+    let watch = loads::watch(program, &log);
+    let mut variables =
+        vec![("LD_PROFILE", library.name.clone()), ("LD_PROFILE_OUTPUT", whole(&output).into())];
+    variables.extend(watch.iter().flatten().cloned());
+    let mut child = program.start(&variables)?;
     let ended = loop {
+        folder.place.live.refresh();
         if let Some(ended) = child.wait_briefly([].into_iter()) {
             break ended;
         }
     };
     manifest.cpu = ended.cpu;
-    let mut remarks = Vec::from_iter(explain_death(ended.status));
-    let saved = save(manifest, library, folder, &data, &mut remarks);
+
+    let all_loads = loads::read(&log);
+    let aftermath = Aftermath {
+        library,
+        loads: watch.is_some().then_some(&all_loads),
+        library_loads: all_loads.iter().filter(|load| is_of(library, load)).collect(),
+        is_disk_full: folder.is_disk_full(),
+    };
+    let mut remarks = Vec::from_iter(failures::explain_death(ended.status, &aftermath));
+    let saved = save(manifest, foreseen, &aftermath, folder, &data, &mut remarks);
     Ok(Run { status: ended.status, saved, remarks })
 }
 
@@ -65,158 +74,159 @@ fn output_paths(name: &Path) -> (PathBuf, PathBuf) {
 }
 
 fn without_climbs(path: &Path) -> PathBuf {
-    path.components().fold(PathBuf::new(), |mut plain, part| {
-        match part {
-            Component::ParentDir => {
-                plain.pop();
-            }
-            part => plain.push(part),
+    let mut plain = PathBuf::new();
+    for part in path.components() {
+        if part == Component::ParentDir {
+            plain.pop();
+        } else {
+            plain.push(part);
         }
-        plain
-    })
+    }
+    plain
 }
 
-fn keep(folder: &Folder, path: &Path) -> Result<ObjectEntry> {
+fn keep(folder: &Folder, path: &Path) -> Result<Build> {
     let real = path.canonicalize().map_err(|error| Error::io("read", path, &error))?;
     // Under the name that it was loaded by, which users know better than `libz.so.1.2.13`.
     let path = real.with_file_name(path.file_name().unwrap_or_default());
     let path = if is_same_file(&path, &real) { path } else { real };
+    let stamp = Stamp::of(&path).map_err(|error| Error::io("read", &path, &error))?;
     let bytes = Bytes::map(&path).map_err(|error| Error::io("read", &path, &error))?;
-    folder.keep(&path, &ElfFile::parse(&bytes).map_err(|error| error.at(&path))?)
+    Ok((stamp, folder.keep(&path, &ElfFile::parse(&bytes).map_err(|error| error.at(&path))?)))
+}
+
+/// Whether ld.so took what it loaded for `library`.
+fn is_of(library: &Library, load: &Load) -> bool {
+    let Some(requested) = &load.requested else { return false };
+    // One that was asked for by its soname has that name, so only paths need a look inside.
+    let has_soname = || match Bytes::map(&load.path) {
+        Ok(bytes) => {
+            ElfFile::parse(&bytes).is_ok_and(|file| file.dynamic.soname() == Some(&library.name))
+        }
+        Err(_) => load.path.file_name() == Some(&library.name),
+    };
+    requested.as_os_str() == library.name
+        || load.path.as_os_str() == library.name
+        || !is_bare(requested) && has_soname()
 }
 
 fn save(
     mut manifest: Manifest,
-    library: &Library,
+    foreseen: Option<Build>,
+    aftermath: &Aftermath,
     folder: &Folder,
     data: &Path,
     remarks: &mut Vec<String>,
 ) -> Result<()> {
-    let loaded = loader_log::read(&folder.path(SCRATCH));
     if !folder.path(data).metadata().is_ok_and(|file| file.len() > 0) {
-        return Err(nothing_recorded(library, &loaded));
+        return Err(failures::nothing_recorded(aftermath));
     }
-    settle_library(&mut manifest, library, &loaded, folder, data, remarks)?;
+    let mut builds = builds_that_ran(foreseen.as_ref(), aftermath, folder).into_iter();
+    let ran = builds.next().ok_or_else(|| {
+        Error::file(
+            aftermath.library.name.as_ref(),
+            "it was profiled, but its file cannot be found",
+        )
+        .advise("Record again, and give --library its path.")
+    })?;
+    if let Some((_, foreseen)) = foreseen.filter(|(_, foreseen)| foreseen.path != ran.path) {
+        remarks.push(format!("The command loaded {}, not {}.", ran.path, foreseen.path));
+    }
+    manifest.objects = vec![ran];
+    manifest.other_builds = builds.map(|other| other.path).collect();
+
     let name = file_name(data).into_owned();
-    fs::rename(folder.path(data), folder.path(&name))
-        .map_err(|error| Error::io("move", &folder.path(data), &error))?;
-    manifest.recorded = Recorded::LdProfile { data: name };
-    folder.write_manifest(&manifest)?;
+    let is_frozen = freeze(&folder.path(data), &folder.path(&name)).is_ok();
+    if !is_frozen {
+        fs::rename(folder.path(data), folder.path(&name))
+            .map_err(|error| Error::io("move", &folder.path(data), &error))?;
+    }
+    if aftermath.library_loads.iter().any(|load| is_running(load.pid)) {
+        remarks.push(if is_frozen { LEFT_RUNNING } else { KEEPS_CHANGING }.into());
+    }
+    manifest.recorded = Recorded::LdProfile(CountedCalls {
+        data: name.clone(),
+        timer_taken_by: program_with_own_timer(aftermath),
+        loaded_twice: is_loaded_twice(&aftermath.library_loads),
+    });
+    // Without room for a new manifest, the first one still holds if the data is where it says.
+    if let Err(error) = folder.write_manifest(&manifest) {
+        let first = Manifest::read(&folder.place.part)?;
+        if first.objects != manifest.objects || !manifest.other_builds.is_empty() {
+            return Err(error);
+        }
+        remarks.push(format!("{error}. The recording may lack what came after the disk filled."));
+        return fs::rename(folder.path(&name), folder.path(data))
+            .map_err(|error| Error::io("move", &folder.path(&name), &error));
+    }
+    if aftermath.is_disk_full {
+        remarks
+            .push("The disk is full, so the recording may lack what came after it filled.".into());
+    }
     let _ = fs::remove_dir_all(folder.path(SCRATCH));
     Ok(())
 }
 
-/// A wrapper script or a run path can make ld.so pick another file than the one foreseen, and the
-/// command can rebuild it.
-fn settle_library(
-    manifest: &mut Manifest,
-    library: &Library,
-    loaded: &[Loaded],
-    folder: &Folder,
-    data: &Path,
-    remarks: &mut Vec<String>,
-) -> Result<()> {
-    let paths = loaded.iter().flat_map(|other| &other.paths);
-    let builds = paths.filter(|path| answers_to(path, library)).map(|path| keep(folder, path));
-    let mut builds = builds.collect::<Result<Vec<_>>>()?;
-    let is_same = |a: &ObjectEntry, b: &ObjectEntry| {
-        a.build_id == b.build_id && (a.build_id.is_some() || a.copy == b.copy)
-    };
-    let first_load = folder.path(data).metadata().and_then(|file| file.created()).ok();
-    let foreseen = manifest.objects.pop();
-    let still_ran = |foreseen: &ObjectEntry| {
-        let was_replaced_later =
-            |now: &ObjectEntry| now.path == foreseen.path && now.modified > first_load;
-        builds.is_empty()
-            || builds.iter().any(|now| is_same(now, foreseen) || was_replaced_later(now))
-    };
-    let Some(ran) = foreseen.clone().filter(still_ran).or_else(|| builds.first().cloned()) else {
-        return Err(Error::file(
-            library.name.as_ref(),
-            "it was profiled, but its file cannot be found",
-        )
-        .advise("Record again, and give --library its path."));
-    };
-    if let Some(foreseen) = foreseen.filter(|foreseen| foreseen.path != ran.path) {
-        remarks.push(format!("The command loaded {}, not {}.", ran.path, foreseen.path));
-    }
-    builds.retain(|other| !is_same(other, &ran));
-    manifest.other_builds = builds.into_iter().map(|other| other.path).collect();
-    manifest.objects = vec![ran];
-    Ok(())
+const KEEPS_CHANGING: &str = "The command left processes running, and with no room for a copy of \
+                              the profile they go on adding to it.";
+
+fn is_running(pid: u64) -> bool {
+    procfs::process::Process::new(pid as i32).is_ok_and(|process| process.is_alive())
 }
 
-/// Whether ld.so would take the file at `path` for `library`.
-fn answers_to(path: &Path, library: &Library) -> bool {
-    Bytes::map(path).is_ok_and(|bytes| {
-        path.ends_with(&library.name)
-            || ElfFile::parse(&bytes).is_ok_and(|file| file.dynamic.soname() == Some(&library.name))
+/// A process that outlives the command has ld.so's file mapped, so the recording gets a copy.
+/// Its holes stay holes.
+fn freeze(live: &Path, frozen: &Path) -> Result<()> {
+    let bytes = Bytes::map(live).map_err(|error| Error::io("read", live, &error))?;
+    atomic::write(frozen, |file| {
+        file.set_len(bytes.len() as u64)?;
+        let mut parts = bytes.data_within(0..bytes.len());
+        parts.try_for_each(|part| file.write_all_at(&bytes[part.clone()], part.start as u64))
     })
 }
 
-fn nothing_recorded(library: &Library, loaded: &[Loaded]) -> Error {
-    let name = Path::new(&library.name);
-    let error = |cause: &str| Error::file(name, format!("nothing was recorded: {cause}"));
-    let is_it = |other: &&Loaded| {
-        other.name.file_name() == name.file_name()
-            || library
-                .path
-                .iter()
-                .any(|path| other.paths.iter().any(|other| is_same_file(path, other)))
-    };
-    let error = match loaded.iter().find(is_it) {
-        _ if loaded.is_empty() => {
-            return error("ld.so reported no library at all")
-                .advise(
-                    "The program may have failed to start, or may be static, set-ID or not linked \
-                     to glibc.",
-                )
-                .advise(USE_STACKS);
+/// The distinct builds, those whose files are known first. A wrapper script or a run path can make
+/// ld.so pick another file than the one foreseen, and the command can rebuild it.
+fn builds_that_ran(
+    foreseen: Option<&Build>,
+    aftermath: &Aftermath,
+    folder: &Folder,
+) -> Vec<ObjectEntry> {
+    if aftermath.library_loads.is_empty() {
+        return Vec::from_iter(foreseen.map(|(_, entry)| entry.clone()));
+    }
+    let (mut seen, mut known, mut gone) = (Vec::new(), Vec::<ObjectEntry>::new(), Vec::new());
+    for load in &aftermath.library_loads {
+        if seen.contains(&load.stamp) {
+            continue;
         }
-        Some(found) if found.name.as_os_str() != library.name => {
-            error(&format!("it was loaded as {}", found.name.display())).advise(format!(
-                "ld.so needs that very string. Record again with --loaded-as {}",
-                shell_word(&found.name)
-            ))
+        seen.push(load.stamp);
+        let is_it = |(stamp, _): &Build| *stamp == load.stamp;
+        let build =
+            foreseen.cloned().filter(is_it).or_else(|| keep(folder, &load.path).ok().filter(is_it));
+        match build {
+            Some((_, entry)) if known.iter().any(|other| other.is_same_build(&entry)) => {}
+            Some((_, entry)) => known.push(entry),
+            None => gone.push(ObjectEntry::new(&load.path, None)),
         }
-        Some(_) => error("it was loaded, but ld.so did not profile it")
-            .advise(
-                "It may lack PLT relocations, the disk may be full, or this machine's ld.so may \
-                 have no profiler.",
-            )
-            .advise(USE_STACKS),
-        None => error("the command never loaded it").advise(
-            "Give --library one of the names below. Loads after `env -i`, sudo or ssh are not \
-             seen.",
-        ),
-    };
-    let describe = |other: &Loaded| match other.paths.first().filter(|&path| *path != other.name) {
-        Some(path) => format!("  {} ({})", other.name.display(), path.display()),
-        None => format!("  {}", other.name.display()),
-    };
-    let more =
-        loaded.len().checked_sub(MOST_LISTED + 1).map(|more| format!("  and {} more", more + 1));
-    error
-        .advise("The command loaded:")
-        .advise_all(loaded.iter().take(MOST_LISTED).map(describe).chain(more))
+    }
+    known.extend(gone);
+    known
 }
 
-fn explain_death(status: u8) -> Option<String> {
-    let signal = Signal::try_from(i32::from(status) - 128).ok();
-    let cause = match signal {
-        Some(Signal::SIGPROF) => "The command died of SIGPROF: it executed a program that does \
-                                  not load the library, and ld.so's timer outlived its handler. \
-                                  Record the last program directly."
-            .into(),
-        Some(signal @ (Signal::SIGSEGV | Signal::SIGBUS | Signal::SIGILL)) => format!(
-            "The command died of {signal}. If it does not without soprof, ld.so's profiler may be \
-             the cause: it can crash when threads make their first calls at once."
-        ),
-        _ if status == 127 => "The command ended with status 127, as it does when ld.so fails. \
-                               Its own message above names what is missing; under LD_PROFILE a \
-                               symbol is sought only when it is called."
-            .into(),
-        _ => return None,
+/// A program that was linked with `-pg` starts the profiling timer for itself, after ld.so has.
+fn program_with_own_timer(aftermath: &Aftermath) -> Option<String> {
+    let store = Store::default();
+    let finder = Finder::local(&store);
+    let has_timer = |path: &&Path| {
+        let binary = store.map(path).ok().and_then(|bytes| Binary::new(path, bytes, &finder).ok());
+        binary.is_some_and(|binary| binary.uses_any(&["__monstartup", "monstartup"]))
     };
-    Some(format!("{cause} {USE_STACKS}"))
+    aftermath.programs_with_library().into_iter().find(has_timer).map(|at| at.display().to_string())
+}
+
+/// ld.so profiles one copy in each process.
+fn is_loaded_twice(library_loads: &[&Load]) -> bool {
+    let mut in_others = library_loads.iter().filter(|load| load.namespace != 0);
+    in_others.any(|a| library_loads.iter().any(|b| a.pid == b.pid && a.namespace != b.namespace))
 }

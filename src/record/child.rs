@@ -35,6 +35,8 @@ pub struct Program<'c> {
     pub words: &'c [OsString],
     /// The file that the first word names.
     pub path: PathBuf,
+    /// The blocked signals that soprof was started with.
+    original_mask: SigSet,
 }
 
 impl<'c> Program<'c> {
@@ -48,7 +50,9 @@ impl<'c> Program<'c> {
         })?;
         // A script sees the path that it was started by, so one that was given stays as it is.
         let path = if is_bare(name) { found } else { name.to_owned() };
-        Ok(Self { words, path })
+        // From here on a write past `ulimit -f` is to fail, and not to end soprof.
+        let mask = SigSet::from(Signal::SIGXFSZ).thread_swap_mask(SigmaskHow::SIG_BLOCK);
+        Ok(Self { words, path, original_mask: mask.unwrap_or(SigSet::empty()) })
     }
 
     pub fn is_set_id(&self) -> bool {
@@ -65,6 +69,11 @@ impl<'c> Program<'c> {
         })
     }
 
+    /// The kernel keeps such a program's memory secret, and so does not sample it.
+    pub fn is_execute_only(&self) -> bool {
+        std::fs::File::open(&self.path).is_err()
+    }
+
     pub fn command_line(&self) -> Vec<String> {
         self.words.iter().map(|word| word.to_string_lossy().into_owned()).collect()
     }
@@ -79,8 +88,8 @@ impl<'c> Program<'c> {
             _ => Error::io("run", &self.path, &error),
         };
         let taken: SigSet = RELAYED.into_iter().chain([Signal::SIGCHLD]).collect();
-        let original =
-            taken.thread_swap_mask(SigmaskHow::SIG_BLOCK).map_err(|e| failure(e.into()))?;
+        taken.thread_block().map_err(|error| failure(error.into()))?;
+        let original = self.original_mask;
         let signals = SignalFd::with_flags(&taken, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK);
         let signals = signals.map_err(|error| failure(error.into()))?;
         let probe = SignalProbe::start(&signals).map_err(failure)?;

@@ -2,10 +2,13 @@
 
 mod calls;
 mod child;
+mod failures;
 mod folder;
 mod job;
 mod library;
-mod loader_log;
+mod live;
+mod loads;
+mod place;
 mod signal_probe;
 #[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
 mod stacks;
@@ -16,6 +19,10 @@ use std::path::{Path, PathBuf};
 use crate::error::Result;
 use child::Program;
 use folder::Folder;
+use job::Job;
+
+const LEFT_RUNNING: &str =
+    "The command left processes running, and what they do from now on is not recorded.";
 
 pub enum Mode {
     /// ld.so counts the calls in one library.
@@ -27,7 +34,9 @@ pub enum Mode {
 pub struct Outcome {
     /// The command's exit status, or 128 plus the signal that ended it.
     pub status: u8,
-    /// The folder that holds the data, or why there is none.
+    /// The recording's top folder.
+    pub top: PathBuf,
+    /// The folder that holds this process's data, or why there is none.
     pub part: Result<PathBuf>,
     /// This process's rank, if it is one of a parallel job's.
     pub rank: Option<u32>,
@@ -44,43 +53,46 @@ struct Run {
 /// An error means that the command was not run.
 pub fn record(command: &[OsString], mode: &Mode, output: &Path) -> Result<Outcome> {
     let program = Program::find(command)?;
+    let job = job::current();
     match mode {
         Mode::Calls { library, loaded_as } => {
             let library = library::choose(&program, library.as_deref(), loaded_as.as_deref())?;
-            into_folder(output, |folder| calls::run(&program, &library, folder))
+            into_folder(output, &program, job, |folder| calls::run(&program, &library, folder))
         }
         Mode::Stacks { frequency } => {
-            let sampler = stacks::Sampler::open(*frequency, &program)?;
-            into_folder(output, |folder| sampler.run(&program, folder))
+            let sampler = stacks::Sampler::open(*frequency, &program, job.as_ref())?;
+            into_folder(output, &program, job, |folder| sampler.run(&program, folder))
         }
     }
 }
 
-/// An earlier recording gets its place back if this one comes to nothing.
-fn into_folder(output: &Path, recorder: impl FnOnce(&Folder) -> Result<Run>) -> Result<Outcome> {
-    let job = job::current();
-    let folder = Folder::create(output, job.as_ref())?;
-    let run = recorder(&folder);
-    let (part, kept) = (folder.part.clone(), folder.kept.clone());
-    if !run.as_ref().is_ok_and(|run| run.saved.is_ok()) {
-        folder.abandon();
+/// Earlier recordings get their places back if this one comes to nothing.
+fn into_folder(
+    output: &Path,
+    program: &Program,
+    job: Option<Job>,
+    recorder: impl FnOnce(&Folder) -> Result<Run>,
+) -> Result<Outcome> {
+    let folder = Folder::create(output, program.command_line(), job.as_ref())?;
+    let (top, part) = (folder.place.top.clone(), folder.place.part.clone());
+    let mut run = recorder(&folder);
+    match &mut run {
+        Ok(Run { saved: Ok(()), remarks, .. }) => remarks.extend(folder.finish()),
+        _ => folder.place.abandon(),
     }
-    let Run { status, saved, mut remarks } = run?;
-    remarks.extend(kept.map(|kept| {
-        format!("Your own files from the oldest recording are now in {}.", kept.display())
-    }));
-    Ok(Outcome { status, part: saved.map(|()| part), rank: job.map(|job| job.rank), remarks })
+    let Run { status, saved, remarks } = run?;
+    Ok(Outcome { status, top, part: saved.map(|()| part), rank: job.map(|job| job.rank), remarks })
 }
 
 #[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
 mod stacks {
-    use super::{Folder, Program, Result, Run};
+    use super::{Folder, Job, Program, Result, Run};
     use crate::error::Error;
 
     pub enum Sampler {}
 
     impl Sampler {
-        pub fn open(_frequency: u32, _program: &Program) -> Result<Self> {
+        pub fn open(_frequency: u32, _program: &Program, _job: Option<&Job>) -> Result<Self> {
             Err(Error::new("--stacks needs Linux on x86-64 or AArch64")
                 .advise("Plain `soprof record` works wherever ld.so has LD_PROFILE."))
         }

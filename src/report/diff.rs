@@ -7,21 +7,15 @@ use anstyle::Style;
 use super::columns::{BOLD, Columns, DIM, GREEN, RED};
 use crate::english::count;
 use crate::escape::printable;
-use crate::model::{Change, Diff, Presence};
+use crate::model::{Change, Diff, Presence, TotalChange};
 
 pub fn write(diff: &Diff, colour: bool, out: &mut dyn Write) -> io::Result<()> {
     let mut out = Columns::new(out, colour);
-    let percent =
-        diff.change_percent.map(|percent| format!(", {percent:+.1}%")).unwrap_or_default();
-    let verdict = if diff.within_noise { "within" } else { "beyond" };
-    out.style(BOLD).heading(&format!(
-        "Total time: {:.3} s -> {:.3} s ({:+.3} s{percent}), {verdict} the sampling noise of \
-         ±{:.3} s",
-        diff.old_seconds,
-        diff.new_seconds,
-        diff.new_seconds - diff.old_seconds,
-        diff.noise_seconds
-    ))?;
+    total(&mut out, diff.what.label(), &diff.sampled)?;
+    if let Some(command) = &diff.command {
+        total(&mut out, Diff::COMMAND_LABEL, command)?;
+    }
+    out.end()?;
     out.line("------- self seconds -------  ------- total seconds ------  ------- calls -------")?;
     out.line(
         "     old      new    change        old      new    change          new     change  name",
@@ -53,6 +47,17 @@ pub fn write(diff: &Diff, colour: bool, out: &mut dyn Write) -> io::Result<()> {
     out.end()?;
     out.line(" ~  within sampling noise: less than three standard deviations")?;
     out.flush()
+}
+
+fn total(out: &mut Columns, label: &str, change: &TotalChange) -> io::Result<()> {
+    let &TotalChange { old_seconds: old, new_seconds: new, noise_seconds: noise, .. } = change;
+    let percent = change.change_percent.map(|by| format!(", {by:+.1}%")).unwrap_or_default();
+    let verdict = if change.within_noise { "within" } else { "beyond" };
+    out.style(BOLD).line(&format!(
+        "{label}: {old:.3} s -> {new:.3} s ({:+.3} s{percent}), {verdict} the sampling noise of \
+         ±{noise:.3} s",
+        new - old
+    ))
 }
 
 fn seconds(out: &mut Columns, old: f64, new: f64, is_noise: bool) {

@@ -50,7 +50,7 @@ pub fn write(profile: &Profile, style: Style, out: &mut dyn Write) -> io::Result
         let (line, how) = match edge.kind {
             EdgeKind::Direct => ("solid", edge.count.map(|count| format!("{count}×"))),
             EdgeKind::Inferred => ("dashed", Some("inferred".into())),
-            EdgeKind::Indirect => ("dotted", None),
+            EdgeKind::Indirect => ("dotted", edge.count.map(|count| format!("{count}×"))),
         };
         let time = (edge.samples > 0.0).then(|| format!("{percent:.2}%"));
         writeln!(

@@ -22,7 +22,7 @@ pub struct Edge {
 pub enum EdgeKind {
     Direct,
     Inferred,
-    /// It passes through functions that are not drawn.
+    /// It passes through functions that are not drawn, or may have by tail calls.
     Indirect,
 }
 
@@ -125,8 +125,11 @@ fn edges(profile: &Profile, is_drawn: &[bool]) -> Vec<Edge> {
             profile.calls.iter().filter(|call| is_drawn[call.callee] && !call.is_only_possible());
         let edges = calls.filter_map(|call| {
             let caller = call.caller.filter(|&caller| is_drawn[caller])?;
-            let kind =
-                if call.origin == Origin::Inferred { EdgeKind::Inferred } else { EdgeKind::Direct };
+            let kind = match call.origin {
+                Origin::Inferred => EdgeKind::Inferred,
+                Origin::Indirect => EdgeKind::Indirect,
+                _ => EdgeKind::Direct,
+            };
             Some(Edge {
                 caller,
                 callee: call.callee,

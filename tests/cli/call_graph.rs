@@ -93,9 +93,11 @@ fn check_callers(dir: &Dir) {
         report.callers("first_jumper"),
         [("tail_caller", "counted", Some(1), all("first_jumper"))]
     );
-    assert_eq!(report.callers("joined")[0].0, "fork_caller");
+    assert_eq!(report.callers("joined"), [("fork_caller", "indirect", Some(1), all("joined"))]);
 
-    assert_eq!(report.notes(), ["partial-counts"]);
+    assert_eq!(report.notes(), ["partial-counts", "tail-calls", "partial-totals"]);
+    has(report.note("tail-calls"), &["joined"]);
+    has(report.note("partial-totals"), &["has_two_callers", "address_taken", "in_table"]);
     has(report.note("partial-counts"), &["partly_counted"]);
     let inexact: Vec<_> = report
         .list("functions")
@@ -167,4 +169,46 @@ fn bytes_that_only_look_like_a_call_are_no_caller() {
     dir.sh("cc -shared -nostdlib -Wl,-e,0 x.s -o libx.so");
     Plant::new(&dir, "libx.so").samples(dir.symbol("libx.so", "hot").start, 5).save(&dir, "p");
     assert_eq!(dir.report("libx.so p").callers("hot"), [("real", "inferred", None, 5.0)]);
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn the_addend_of_a_jump_slot_is_ignored_as_by_ld_so() {
+    let dir = Dir::with_library("cc -O2 $T/callers.c");
+    // As `-z mark-plt` writes it, which needs binutils 2.42.
+    let sections = dir.sh("readelf -SW libx.so | sed -n 's/.*\\.rela\\.plt//p'");
+    let fields: Vec<_> = sections.split_whitespace().collect();
+    let mut file = dir.read("libx.so");
+    let table = &mut file[hex(fields[2]) as usize..][..hex(fields[3]) as usize];
+    for (index, relocation) in table.chunks_mut(24).enumerate() {
+        relocation[16..].copy_from_slice(&(0x1030 + 16 * index as u64).to_le_bytes());
+    }
+    dir.write("libx.so", file);
+    dir.profile("./prog 0.01");
+    check_callers(&dir);
+}
+
+#[test]
+fn time_in_an_openmp_body_is_said_to_be_missing_from_totals() {
+    let dir = Dir::with_library("cc -O2 -fopenmp $T/openmp.c");
+    dir.profile("./prog 0");
+    let body = dir.symbol("libx.so", "run._omp_fn.0").start;
+    Plant::new(&dir, "libx.so").samples(body, 500).save(&dir, "p");
+    has(dir.report("libx.so libx.so.profile p").note("partial-totals"), &["_omp_fn.0", "--stacks"]);
+}
+
+#[test]
+fn a_tail_call_in_a_gmon_out_is_marked() {
+    let dir = Dir::new();
+    dir.cc(
+        "volatile int sink;
+         APART void leaf(void) { sink++; }
+         APART void jumper(void) { sink++; leaf(); }
+         int main(void) { jumper(); }",
+        "-pg -o prog",
+    );
+    dir.sh("./prog");
+    let report = dir.report("prog");
+    assert_eq!(report.callers("leaf")[0].1, "indirect");
+    assert_eq!(report.callers("jumper")[0].1, "counted");
 }

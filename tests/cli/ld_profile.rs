@@ -48,8 +48,13 @@ fn every_stored_recording_matches_its_expected_values() {
                 assert_eq!(report.function(name)["size"], place["size"]);
             }
             assert!(!report.names().contains(&"smp_never"));
+            let mut notes = report.notes();
+            // Only in these machines' code can we find the caller of `hot_static`.
+            if !["x86_64", "i686", "aarch64"].contains(&machine) {
+                notes.retain(|&kind| kind != "partial-totals");
+            }
             assert_eq!(
-                report.notes(),
+                notes,
                 Vec::from_iter(arcs.is_empty().then_some("no-calls")),
                 "{machine} {file}"
             );

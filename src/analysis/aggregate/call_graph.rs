@@ -140,6 +140,7 @@ fn call(link: &Link, samples: f64) -> Call {
 fn origin(proof: Proof) -> Origin {
     match proof {
         Proof::Counted => Origin::Counted,
+        Proof::Indirect => Origin::Indirect,
         Proof::Tail => Origin::Tail,
         Proof::Inferred | Proof::Possible => Origin::Inferred,
         Proof::Sampled => Origin::Sampled,

@@ -4,6 +4,7 @@
 //! Samples and arcs are each evidence for the other, so what is certain comes first.
 
 mod arcs;
+mod routes;
 mod shared_counters;
 mod uncounted;
 
@@ -16,12 +17,18 @@ use super::row_table::RowTable;
 use super::symbolize::{Symbol, Symbolized, owned_by, owners};
 use super::{Located, join};
 use crate::elf::RunningScan;
-use crate::model::{Inclusive, Object, Recording, Samples};
+use crate::model::{FunctionId, Inclusive, Object, Recording, Samples};
+use routes::Routes;
+use shared_counters::SharedCounters;
 use uncounted::Completion;
 
-pub struct Attributed(pub(super) Evidence);
+pub struct Attributed {
+    pub(super) evidence: Evidence,
+    /// Rows with time that may have callers in their object, of which none is known.
+    pub(super) orphans: Vec<FunctionId>,
+}
 
-/// By object. Each runs on a second thread while the arcs are symbolized and placed.
+/// By object. Each runs on a second thread while the arcs are symbolized.
 pub type Scans<'scope> = FxHashMap<usize, RunningScan<'scope>>;
 
 pub fn start_scans<'scope>(
@@ -40,20 +47,27 @@ pub fn start_scans<'scope>(
 
 pub fn attribute(symbolized: Symbolized, mut scans: Scans) -> Attributed {
     let Symbolized { recording, mut table, samples, mut links, counts, mut findings } = symbolized;
-    let place = |set| arcs::place_callers(&mut table, set, &mut links);
-    let shared_counters: Vec<_> = counts.iter().map(place).collect();
+    let mut finished = Vec::new();
+    for set in &counts {
+        let references = scans.remove(&set.object).map(RunningScan::finish);
+        let routes = references.as_ref().map(|references| Routes::new(&table, set, references));
+        arcs::place_callers(&mut table, set, routes.as_ref(), &mut links);
+        let shared_counters = SharedCounters::find(&table, set, routes.as_ref());
+        finished.push((set, references, shared_counters));
+    }
     let mut links = join::links(links, table.rows.len());
     count_calls(&mut table.rows, &links);
     let samples = settle_shared_bins(&mut table, &samples);
 
     let has_stacks = recording.inclusive == Inclusive::Measured;
-    for (set, shared_counters) in counts.iter().zip(shared_counters) {
-        let references = scans.remove(&set.object).map(RunningScan::finish);
+    let mut orphans = Vec::new();
+    for (set, references, shared_counters) in finished {
         let mut completion = Completion::new(&mut table, &mut links, set, references.as_ref());
-        completion.complete(&samples, has_stacks, &mut findings);
+        orphans.extend(completion.complete(&samples, has_stacks, &mut findings));
         shared_counters.mark(&mut table, set, &mut findings);
+        arcs::unknown_jumpers(&table, set, &links, &mut findings);
     }
-    Attributed(Evidence {
+    let evidence = Evidence {
         header: header(recording, &table),
         rows: table.rows,
         tasks: recording.tasks.clone(),
@@ -65,7 +79,8 @@ pub fn attribute(symbolized: Symbolized, mut scans: Scans) -> Attributed {
         has_lines: false,
         saved_lines: Vec::new(),
         stated: Stated::default(),
-    })
+    };
+    Attributed { evidence, orphans }
 }
 
 fn count_calls(rows: &mut [Row], links: &[Link]) {

@@ -4,12 +4,13 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use super::routes::Routes;
 use crate::analysis::evidence::Findings;
 use crate::analysis::name;
 use crate::analysis::row_table::RowTable;
 use crate::analysis::symbolize::ArcsByCallee;
-use crate::elf::{Called, Code, ControlFlow};
-use crate::model::{Arc, Doubt, Examples, Finding};
+use crate::elf::{Called, Code};
+use crate::model::{Counting, Doubt, Examples, Finding};
 
 #[derive(Default)]
 pub struct SharedCounters {
@@ -18,44 +19,29 @@ pub struct SharedCounters {
 }
 
 impl SharedCounters {
-    pub fn check(
-        &mut self,
-        control_flow: &ControlFlow,
-        arc: &Arc,
-        callee: Code,
-        called: Called,
-        block: u64,
-    ) {
+    pub fn find(table: &RowTable, set: &ArcsByCallee, routes: Option<&Routes>) -> Self {
+        let mut found = Self::default();
+        let Counting::Plt { block } = set.counting else { return found };
+        let binary = set.control_flow.binary;
         // One call is the first, so it is the callee's own.
-        if arc.count < 2 {
-            return;
-        }
-        let start = callee.start / block * block;
-        let exported =
-            control_flow.binary.symbols().exported_in(start..start.saturating_add(block));
-        let mut neighbours: Vec<u64> =
-            exported.map(|(_, at)| at).filter(|&at| at != callee.start).collect();
-        match called {
-            _ if neighbours.is_empty() => return,
-            Called::Anything => {}
-            Called::Function(first) => {
-                let reached = control_flow.reached_through_plt(first);
-                let is_through_plt = arc
-                    .from
-                    .and_then(|from| control_flow.apparent_call(from))
-                    .is_some_and(|target| control_flow.destination(target).1);
-                neighbours
-                    .retain(|&at| reached.contains(&at) || at == first.start && is_through_plt);
+        for &(arc, callee) in set.arcs.iter().filter(|(arc, _)| arc.count > 1) {
+            let Some(callee) = table.code(callee) else { continue };
+            let start = callee.start / block * block;
+            let exported = binary.symbols().exported_in(start..start.saturating_add(block));
+            let mut neighbours: Vec<_> =
+                exported.map(|(_, at)| at).filter(|&at| at != callee.start).collect();
+            if let Some(from) = arc.from {
+                neighbours.retain(|&at| can_reach(set, routes, from, at));
             }
-            Called::Ifunc | Called::Unknown => return,
+            if !neighbours.is_empty() {
+                let (calls, sharers) = found.blocks.entry(start).or_default();
+                *calls = calls.saturating_add(arc.count);
+                sharers.extend(neighbours.into_iter().chain([callee.start]));
+                sharers.sort_unstable();
+                sharers.dedup();
+            }
         }
-        if !neighbours.is_empty() {
-            let (calls, sharers) = self.blocks.entry(start).or_default();
-            *calls = calls.saturating_add(arc.count);
-            sharers.extend(neighbours.into_iter().chain([callee.start]));
-            sharers.sort_unstable();
-            sharers.dedup();
-        }
+        found
     }
 
     pub fn mark(self, table: &mut RowTable, set: &ArcsByCallee, findings: &mut Findings) {
@@ -70,8 +56,8 @@ impl SharedCounters {
             return;
         }
         for &id in &marked {
-            let count = &mut table.rows[id].count;
-            count.mark(count.mark.unwrap_or(Doubt::SharedCounter));
+            // With a neighbour's calls in it, a count is not even a lower bound.
+            table.rows[id].count.mark(Doubt::SharedCounter);
         }
         let names = |group: &Vec<Code>| group.iter().map(|&at| name::of_code(binary, at)).collect();
         findings.add(
@@ -79,4 +65,14 @@ impl SharedCounters {
             marked,
         );
     }
+}
+
+/// Whether the call that returns to `from` can lead to the function at `entry`.
+fn can_reach(set: &ArcsByCallee, routes: Option<&Routes>, from: u64, entry: u64) -> bool {
+    let control_flow = &set.control_flow;
+    let Some((routes, function)) = routes.zip(control_flow.binary.code_map().at(entry)) else {
+        return false;
+    };
+    control_flow.called_before(from).0 == Called::Anything
+        || routes.ways(Some(from), function).exist()
 }

@@ -32,25 +32,27 @@ impl<'c, 'r, 'a> Completion<'c, 'r, 'a> {
         Self { table, links, set, references, recorded }
     }
 
+    /// Returns the rows with time that may have callers here, of which none is known.
     pub fn complete(
         &mut self,
         samples: &Samples<Location>,
         has_stacks: bool,
         findings: &mut Findings,
-    ) {
+    ) -> Vec<FunctionId> {
         let own = own_samples(samples, self.table.rows.len());
         // Stacks show their callers themselves.
-        let mut wanted = if has_stacks { Vec::new() } else { self.pass_time_upward(&own) };
-        // Only now is it known which functions ran.
-        if let Counting::Plt { .. } = self.set.counting {
-            wanted.extend(self.table.ids_in(self.set.object).filter(|&id| self.is_counted(id)));
-        }
+        let mut stuck = if has_stacks { Vec::new() } else { self.pass_time_upward(&own) };
         let mut partly_counted = Vec::new();
-        for calls in self.uncounted_calls(&wanted).chunk_by(|a, b| a.0 == b.0) {
+        if let Counting::Plt { .. } = self.set.counting {
+            let counted = self.table.ids_in(self.set.object).filter(|&id| self.is_counted(id));
+            partly_counted.extend(counted.filter(|&id| self.has_way_past_plt(id)));
+        }
+        // Only now is it known which functions ran.
+        let calls = self.uncounted_calls(&[&stuck[..], &partly_counted].concat());
+        for calls in calls.chunk_by(|a, b| a.0 == b.0) {
             let callee = calls[0].0;
             let mut known = FxHashSet::default();
             if self.is_counted(callee) {
-                partly_counted.push(callee);
                 known.extend(self.recorded_callers(callee));
             }
             for &(_, caller) in calls.iter().filter(|(_, caller)| !known.contains(caller)) {
@@ -59,6 +61,39 @@ impl<'c, 'r, 'a> Completion<'c, 'r, 'a> {
         }
         partly_counted.sort_by_key(|&id| Reverse(own[id]));
         self.mark_lower_bounds(partly_counted, findings);
+
+        // An exported function with no other way in was called from outside, as by `dlsym`.
+        stuck.retain(|&id| {
+            let is_exported =
+                self.table.code(id).is_some_and(|code| self.set.control_flow.is_exported(code));
+            !self.set.arcs.is_empty() && (!is_exported || self.has_way_past_plt(id))
+        });
+        stuck
+    }
+
+    /// Whether another function can enter it uncounted. It need not be known to have run: one
+    /// without samples or counted calls leaves no trace.
+    fn has_way_past_plt(&self, id: FunctionId) -> bool {
+        let control_flow = &self.set.control_flow;
+        let binary = control_flow.binary;
+        let Some((references, code)) = self.references.zip(self.table.code(id)) else {
+            return false;
+        };
+        // What a resolver returns goes into a slot of the PLT.
+        let is_resolver = |site| {
+            binary.code_map().at(site).is_some_and(|taker| {
+                control_flow.is_ifunc(taker)
+                    && control_flow.is_exported(taker)
+                    && !references.is_address_taken(binary, taker.start)
+            })
+        };
+        let is_from_another = |candidate: Candidate| {
+            binary.code_map().at(candidate.site).is_some_and(|part| {
+                control_flow.owner(part) != code && control_flow.confirms(part, candidate)
+            })
+        };
+        !references.address_takers(binary, code.start).all(is_resolver)
+            || control_flow.candidates_for(references, code.start).any(is_from_another)
     }
 
     fn is_counted(&self, id: FunctionId) -> bool {
@@ -107,9 +142,7 @@ impl<'c, 'r, 'a> Completion<'c, 'r, 'a> {
             return Some((parent, None));
         }
         let (references, machine) = self.references.zip(binary.machine_code())?;
-        let is_exported =
-            matches!(code.kind, CodeKind::Symbol(id) if binary.symbols().is_exported(id));
-        if is_exported || references.is_address_taken(binary, code.start) {
+        if control_flow.is_exported(code) || references.is_address_taken(binary, code.start) {
             return None;
         }
         let mut only: Option<(Code, Option<u64>)> = None;
@@ -168,7 +201,7 @@ impl<'c, 'r, 'a> Completion<'c, 'r, 'a> {
                 }
             }
         }
-        for stub in binary.code_map().eager_stubs() {
+        for stub in binary.code_map().stubs().filter(|stub| stub.is_eager) {
             if let Some(&(id, _)) = stub.relocation.target.and_then(|target| ways.get(&target)) {
                 ways.entry(stub.start).or_insert((id, Target::Direct(stub.start)));
             }

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use crate::analysis::Names;
 use crate::analysis::evidence::Row;
-use crate::elf::{Binary, Code, names};
+use crate::elf::{Binary, Code, CodeKind, names};
 
 /// The name of `row` by itself. One without a symbol has its name already.
 pub fn plain(row: &Row, names: Names) -> Cow<'_, str> {
@@ -39,6 +39,25 @@ pub fn folded_together(row: &Row) -> Vec<String> {
         let name = names::demangle(stem, false).into_owned();
         if !distinct.contains(&name) {
             distinct.push(name);
+        }
+    }
+    distinct
+}
+
+/// The exported names of this row that look like those of different functions. An alias is usually
+/// weak, an old version, or the same name with a prefix, a suffix or in other letters.
+pub fn unrelated_exports(row: &Row, binary: &Binary) -> Vec<String> {
+    let code =
+        row.address.filter(|_| !row.aliases.is_empty()).and_then(|at| binary.code_map().at(at));
+    let Some(Code { kind: CodeKind::Symbol(id), .. }) = code else { return Vec::new() };
+    let core = |name: &str| name.trim_matches('_').to_lowercase();
+    let mut names: Vec<_> =
+        binary.symbols().strong_exports(id).map(String::from_utf8_lossy).collect();
+    names.sort_by_key(|name| (name.len(), name.clone()));
+    let mut distinct: Vec<String> = Vec::new();
+    for name in names.iter().filter(|name| !name.starts_with('_')).take(16) {
+        if distinct.iter().all(|shorter| !core(name).contains(&core(shorter))) {
+            distinct.push(name.to_string());
         }
     }
     distinct

@@ -4,7 +4,7 @@ mod clones;
 mod display;
 mod unique;
 
-pub use display::{folded_together, of_code, plain, plain_alias};
+pub use display::{folded_together, of_code, plain, plain_alias, unrelated_exports};
 
 use super::Options;
 use super::evidence::Evidence;

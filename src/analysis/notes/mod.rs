@@ -14,15 +14,20 @@ use super::evidence::Evidence;
 use crate::model::{NoteKind, Recording};
 
 /// Any count in a profile with one of these may be wrong.
-const DOUBT_ALL_COUNTS: [NoteKind; 4] =
-    [NoteKind::ArcTableFull, NoteKind::RepeatedRuns, NoteKind::StaleProfile, NoteKind::Threads];
+const DOUBT_ALL_COUNTS: [NoteKind; 5] = [
+    NoteKind::LoadedTwice,
+    NoteKind::ArcTableFull,
+    NoteKind::RepeatedRuns,
+    NoteKind::StaleProfile,
+    NoteKind::Threads,
+];
 
 pub struct Diagnosed(pub(super) Evidence);
 
 /// It comes before any option has its effect, because a note is about the whole recording.
 pub fn diagnose(attributed: Attributed, recording: &Recording, objects: &[Located]) -> Diagnosed {
-    let Attributed(mut evidence) = attributed;
-    for (finding, rows) in recording::findings(&evidence, recording, objects) {
+    let Attributed { mut evidence, orphans } = attributed;
+    for (finding, rows) in recording::findings(&evidence, &orphans, recording, objects) {
         evidence.findings.add(finding, rows);
     }
     let mut findings = evidence.findings.0.iter();

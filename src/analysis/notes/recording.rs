@@ -1,17 +1,21 @@
 //! What is missing from a recording as a whole. Faults of single arcs or files are found elsewhere.
 
-use std::path::Path;
-
 use crate::analysis::evidence::{Evidence, Row};
-use crate::analysis::{Located, name};
+use crate::analysis::{Located, aggregate, name};
 use crate::elf::{Binary, dependencies, is_system_path};
 use crate::english::percent;
-use crate::model::{Counting, Finding, Frame, FunctionId, FunctionKind, Recording, Scope, Share};
-use crate::paths::base_name;
+use crate::model::{
+    Counting, Examples, Finding, Frame, FunctionId, FunctionKind, NoteKind, RecordedObject,
+    Recording, Rerun, Scope, Share, Shortfall, UnknownCause, fraction,
+};
+use crate::paths::{base_name, with_folder};
 
 const FEW_SAMPLES: u64 = 100;
 /// Below this, the start of the process and the clock's ticks explain any missing time.
 const LEAST_MISSING_SECONDS: f64 = 0.1;
+/// Above this, taking one sample can last until the next is due, which is then skipped.
+const HIGHEST_STEADY_FREQUENCY: u64 = 10_000;
+const LEAST_UNPLACED_PERCENT: f64 = 1.0;
 const THREAD_STARTERS: [&str; 6] = [
     "pthread_create",
     "thrd_create",
@@ -24,7 +28,12 @@ const THREAD_STARTERS: [&str; 6] = [
 /// A finding with the rows that it concerns.
 type WithRows = (Finding, Vec<FunctionId>);
 
-pub fn findings(evidence: &Evidence, recording: &Recording, objects: &[Located]) -> Vec<WithRows> {
+pub fn findings(
+    evidence: &Evidence,
+    orphans: &[FunctionId],
+    recording: &Recording,
+    objects: &[Located],
+) -> Vec<WithRows> {
     let facts = Facts { evidence, own: evidence.own_samples(), recording, objects };
     let general = |finding: Option<Finding>| Some((finding?, Vec::new()));
     let all = [
@@ -32,10 +41,13 @@ pub fn findings(evidence: &Evidence, recording: &Recording, objects: &[Located])
         general(facts.samples_outside_code()),
         general(facts.no_samples().or(few_samples(evidence.header.total_samples))),
         general(facts.no_calls()),
+        facts.unplaced_time(orphans),
         general(facts.threads()),
         general(facts.forks()),
         general(facts.time_outside()),
+        general(facts.unsampled_time()),
         facts.stripped(),
+        facts.unknown_code(),
         facts.folded_functions(),
         general(facts.lost_samples()),
         general(facts.cut_stacks()),
@@ -45,6 +57,11 @@ pub fn findings(evidence: &Evidence, recording: &Recording, objects: &[Located])
 
 pub fn few_samples(samples: u64) -> Option<Finding> {
     (1..FEW_SAMPLES).contains(&samples).then_some(Finding::FewSamples { samples })
+}
+
+/// Whether a debug package would name more of it. The kernel's own library has none.
+fn lacks_names(binary: &Binary) -> bool {
+    !binary.name().starts_with('[') && !binary.symbols().has_local_names
 }
 
 struct Facts<'f, 'a> {
@@ -62,11 +79,17 @@ impl<'a> Facts<'_, 'a> {
         self.objects[set.object as usize].binary()
     }
 
-    fn command(&self) -> Option<Vec<String>> {
-        self.recording.command.clone().or_else(|| {
-            let program = Path::new(".").join(&self.instrumented_program()?.path);
-            Some(vec![program.components().as_path().display().to_string()])
-        })
+    fn command(&self) -> Rerun {
+        let command = self.recording.command.clone().or_else(|| {
+            Some(vec![with_folder(&self.instrumented_program()?.path).display().to_string()])
+        });
+        Rerun { launcher: self.recording.launcher.clone(), command }
+    }
+
+    /// Whether the recorder saw why the library's samples are too few.
+    fn has_known_gap(&self) -> bool {
+        let mut findings = self.recording.findings.iter();
+        findings.any(|at| at.is(NoteKind::UnsampledTime) || at.is(NoteKind::LoadedTwice))
     }
 
     fn share(&self, samples: u64) -> Share {
@@ -87,7 +110,7 @@ impl<'a> Facts<'_, 'a> {
     }
 
     fn no_samples(&self) -> Option<Finding> {
-        if self.evidence.header.total_samples > 0 {
+        if self.evidence.header.total_samples > 0 || self.has_known_gap() {
             return None;
         }
         Some(match self.recording.scope {
@@ -99,7 +122,7 @@ impl<'a> Facts<'_, 'a> {
                 let own_library = own.map(|library| library.name.into());
                 Finding::NoSamplesInProgram { command: self.command(), own_library }
             }
-            _ => Finding::NoSamples,
+            _ => Finding::NoSamples { cpu_seconds: self.recording.cpu.map(|cpu| cpu.total()) },
         })
     }
 
@@ -108,6 +131,27 @@ impl<'a> Facts<'_, 'a> {
             Counting::Plt { .. } => Finding::NoPltCalls { command: self.command() },
             Counting::Prologue { .. } => Finding::NoPrologueCalls,
         })
+    }
+
+    fn unplaced_time(&self, orphans: &[FunctionId]) -> Option<WithRows> {
+        let rows = &self.evidence.rows;
+        let mut ids = orphans.to_vec();
+        ids.retain(|&id| {
+            rows[id].symbol.as_deref() != Some("main") && rows[id].kind != FunctionKind::Plt
+        });
+        if ids.is_empty() {
+            return None;
+        }
+        let totals = aggregate::estimate(self.evidence).totals;
+        ids.sort_by(|&a, &b| totals[b].total_cmp(&totals[a]));
+        let share = self.share(ids.iter().map(|&id| totals[id]).sum::<f64>().round() as u64);
+        let name = |&id: &FunctionId| {
+            let binary = rows[id].binary(self.objects)?;
+            Some(name::of_code(binary, binary.code_map().at(rows[id].address?)?))
+        };
+        let names = Examples::of(ids.iter().map(|id| name(id).unwrap_or_default()));
+        (percent(share.samples as f64, share.total as f64) >= LEAST_UNPLACED_PERCENT)
+            .then_some((Finding::UnplacedTime { names, share }, ids))
     }
 
     fn threads(&self) -> Option<Finding> {
@@ -121,7 +165,7 @@ impl<'a> Facts<'_, 'a> {
     }
 
     fn time_outside(&self) -> Option<Finding> {
-        let cpu = self.recording.cpu?;
+        let cpu = self.recording.cpu.filter(|_| !self.has_known_gap())?;
         let header = &self.evidence.header;
         let sampled_seconds = header.total_samples as f64 * header.seconds_per_sample;
         let missing = cpu.total() - sampled_seconds;
@@ -136,6 +180,68 @@ impl<'a> Facts<'_, 'a> {
             }
             _ => None,
         }
+    }
+
+    /// Where all CPU time is sampled, the kernel's own account of it is a check.
+    fn unsampled_time(&self) -> Option<Finding> {
+        let Recording { cpu, seconds_per_sample, lost_samples, obstacles, .. } = *self.recording;
+        // The kernel's split into user and system time is itself an estimate from ticks.
+        let (cpu_seconds, tolerance) = match self.recording.scope {
+            Scope::Everything => (cpu?.total(), 0.1),
+            Scope::UserSpace => (cpu?.user, 0.1 + 0.2 * fraction(cpu?.system, cpu?.total())),
+            Scope::Library(_) | Scope::Program(_) => return None,
+        };
+        let sampled_seconds = self.evidence.header.total_samples as f64 * seconds_per_sample;
+        let missing = cpu_seconds - sampled_seconds - lost_samples as f64 * seconds_per_sample;
+        let least = (LEAST_MISSING_SECONDS / 2.0).max(2.0 * seconds_per_sample);
+        if missing <= (tolerance * cpu_seconds).max(least) {
+            return None;
+        }
+        let frequency = seconds_per_sample.recip().round() as u64;
+        let cause = if obstacles.execute_only {
+            Shortfall::ExecuteOnly
+        } else if obstacles.throttled || frequency > HIGHEST_STEADY_FREQUENCY {
+            Shortfall::TooFast
+        } else if obstacles.ended_tasks as f64 * seconds_per_sample >= missing / 2.0 {
+            Shortfall::BriefTasks { tasks: obstacles.ended_tasks, frequency }
+        } else {
+            Shortfall::Unexplained
+        };
+        Some(Finding::UnsampledTime {
+            sampled_seconds,
+            cpu_seconds,
+            cause,
+            command: self.command(),
+        })
+    }
+
+    /// The sizeable `<unknown>` rows that no other finding explains.
+    fn unknown_code(&self) -> Option<WithRows> {
+        let (mut ids, mut causes) = (Vec::new(), Vec::new());
+        let is_cut_short = self.recording.findings.iter().any(|at| at.is(NoteKind::Truncated));
+        let is_stale = self.samples_outside_code().is_some();
+        for id in self
+            .rows_where(|id, row| self.percent_of(id) >= 1.0 && row.kind == FunctionKind::Unknown)
+        {
+            let object = self.evidence.rows[id].object?;
+            let cause = match (&self.objects[object], self.recording.objects[object].path.to_str())
+            {
+                (Located::Found(binary), _) if !is_stale && !lacks_names(binary) => {
+                    UnknownCause::NoSymbol { object: binary.name().into() }
+                }
+                (Located::NoFile, Some(RecordedObject::VDSO)) => UnknownCause::UnreadVdso,
+                (Located::NoFile, Some(RecordedObject::KERNEL)) => continue,
+                (Located::NoFile, _) if is_cut_short => continue,
+                (Located::NoFile, _) if self.recording.forgets_closed_objects => {
+                    UnknownCause::ClosedOrGenerated
+                }
+                (Located::NoFile, _) => UnknownCause::Anonymous,
+                _ => continue,
+            };
+            ids.push(id);
+            causes.push((cause, self.share(self.own[id])));
+        }
+        (!ids.is_empty()).then_some((Finding::UnknownCode { causes }, ids))
     }
 
     fn samples_outside_code(&self) -> Option<Finding> {
@@ -161,7 +267,7 @@ impl<'a> Facts<'_, 'a> {
             };
             // With a symbol table, a little nameless code is just the linker's glue.
             let is_much = row.kind == FunctionKind::Unnamed && self.percent_of(id) >= 5.0;
-            !binary.name().starts_with('[') && (is_much || !binary.symbols().has_local_names)
+            lacks_names(binary) || is_much && !binary.name().starts_with('[')
         });
         let indices = ids.iter().filter_map(|&id| self.evidence.rows[id].object);
         let name = |index: usize| base_name(&self.evidence.header.objects[index].path).to_owned();
@@ -173,14 +279,20 @@ impl<'a> Facts<'_, 'a> {
 
     fn folded_functions(&self) -> Option<WithRows> {
         let (mut ids, mut groups) = (Vec::new(), Vec::new());
+        let mut may_be_aliases = false;
         for id in self.rows_where(|id, _| self.percent_of(id) >= 1.0) {
-            let names = name::folded_together(&self.evidence.rows[id]);
+            let row = &self.evidence.rows[id];
+            let mut names = name::folded_together(row);
+            if let (..2, Some(binary)) = (names.len(), row.binary(self.objects)) {
+                names = name::unrelated_exports(row, binary);
+                may_be_aliases |= names.len() > 1;
+            }
             if names.len() > 1 {
                 ids.push(id);
                 groups.push(names);
             }
         }
-        (!ids.is_empty()).then_some((Finding::FoldedFunctions { groups }, ids))
+        (!ids.is_empty()).then_some((Finding::FoldedFunctions { groups, may_be_aliases }, ids))
     }
 
     fn missing_objects(&self) -> Option<WithRows> {

@@ -2,7 +2,9 @@
 
 use crate::english::{count, list, percent, span};
 use crate::escape::{shell_command, shell_word};
-use crate::model::{Examples, Finding, FunctionId, Note, Share, Unlikeness};
+use crate::model::{
+    Examples, Finding, FunctionId, Note, Rerun, Share, Shortfall, UnknownCause, Unlikeness,
+};
 
 pub fn note(finding: &Finding, functions: Vec<FunctionId>) -> Note {
     Note { kind: finding.kind().to_owned(), message: message(finding), functions }
@@ -54,6 +56,29 @@ fn message(finding: &Finding) -> String {
                           the samples from before the fork, so only the first profile was read. \
                           `soprof record --stacks` follows forks."
             .into(),
+        LoadedTwice => "A process loaded the library into two namespaces, as dlmopen does, and \
+                        ld.so profiles only one copy. The other's calls and time are missing; \
+                        `soprof record --stacks` sees both."
+            .into(),
+        TimerTaken { program } => format!(
+            "{program} was linked with -pg and took the timer that ld.so samples by, so the \
+             library gets no samples in it. Counts hold. Link it without -pg, or use `soprof \
+             record --stacks`."
+        ),
+        Unfinished => "soprof was killed or is still recording, so the samples since it last \
+                       saved, 5 seconds or more, are missing. End the command and not soprof, or \
+                       use a signal other than SIGKILL."
+            .into(),
+        NoTimerSamples { siblings } if !siblings.is_empty() => format!(
+            "There are no samples in this file, which may be a wrapper script's. Its child \
+             processes wrote {}. Give one of those.",
+            list(siblings.iter(), 3)
+        ),
+        NoTimerSamples { .. } => "There are no samples. The program may have been too brief or \
+                                  mostly waiting, its work may be in a child process, or it may \
+                                  have its own SIGPROF handler, as with -pg, which switches \
+                                  gperftools off. `soprof record --stacks` sees the last two."
+            .into(),
 
         MisplacedArcs { object, arcs, calls } => format!(
             "The code of {object} has no place for {} with {}, so the profile is from another \
@@ -75,9 +100,23 @@ fn message(finding: &Finding) -> String {
         ),
 
         BypassedPlt { names } => format!(
-            "Some calls to {} bypass the PLT, where ld.so counts. A count marked + is a lower \
-             bound, and the counted callers are charged all of the time; `soprof record --stacks` \
-             measures it.",
+            "Calls to {} can bypass the PLT, where ld.so counts: directly, or through a pointer. \
+             A count marked + is a lower bound, and the counted callers are charged all of the \
+             time; `soprof record --stacks` measures it.",
+            list_examples(names, 5, String::clone)
+        ),
+        UnknownJumpers { names } => format!(
+            "{} can be reached by tail calls, which ld.so books to a caller's caller, and the \
+             code does not show who jumped. A call marked <indirect> may have gone through other \
+             functions, whose own calls and totals then lack it. Build with \
+             -fno-optimize-sibling-calls.",
+            list_examples(names, 5, String::clone)
+        ),
+        UnplacedTime { names, share } => format!(
+            "{} are in or under {}, whose callers were not counted and cannot be deduced, as with \
+             an OpenMP body or a call through a pointer. Those callers' totals lack that time; \
+             `soprof record --stacks` measures them.",
+            of_the_samples(share),
             list_examples(names, 5, String::clone)
         ),
         CanFork => "The program can fork. A forked child's file repeats what its parent had \
@@ -134,13 +173,23 @@ fn message(finding: &Finding) -> String {
              totals. Lower --frequency, or raise `ulimit -l` for larger buffers.",
             count(*samples, "sample")
         ),
-        NoSamples => "There are no samples: the program used less CPU time than one sample stands \
-                      for. Time spent waiting is not sampled; give it more work."
+        UnsampledTime { sampled_seconds, cpu_seconds, cause, command } => format!(
+            "The samples cover only {sampled_seconds:.2} s of the {cpu_seconds:.2} s of CPU time \
+             that they should ({:.0}%), so shares may be wrong. {}",
+            percent(*sampled_seconds, *cpu_seconds),
+            shortfall(*cause, command)
+        ),
+        NoSamples { cpu_seconds: Some(seconds) } => format!(
+            "There are no samples, from {seconds:.3} s of CPU time. Time spent waiting is not \
+             sampled; unless another note has the cause, give the program more work."
+        ),
+        NoSamples { cpu_seconds: None } => "There are no samples. The program may have been too \
+                                            brief, or mostly waiting, which is not sampled."
             .into(),
         NoSamplesInLibrary { command } => format!(
             "There are no samples: under 10 ms were spent in the library's own code, or its work \
-             ran in a forked child, with SIGPROF blocked or under another SIGPROF handler. {} \
-             sees all of those.",
+             ran in a forked child, with SIGPROF blocked, or under another SIGPROF handler such \
+             as that of -pg. {} sees all of those.",
             record("--stacks", command)
         ),
         NoSamplesInProgram { command, own_library } => format!(
@@ -153,9 +202,9 @@ fn message(finding: &Finding) -> String {
             })
         ),
         TimeOutsideLibrary { sampled_seconds, cpu, command } => format!(
-            "Only {sampled_seconds:.2} s of the command's {:.2} s of CPU time ({:.0}%) are in the \
-             library's own code; the rest went to other objects, the kernel and ld.so's counting. \
-             {} shows where.",
+            "Only {sampled_seconds:.2} s of the command's {:.2} s of CPU time ({:.0}%) were \
+             sampled in the library's own code. The rest may be in other objects, the kernel or \
+             ld.so's counting, or have run unsampled, as in a forked child. {} shows where.",
             cpu.total(),
             percent(*sampled_seconds, cpu.total()),
             record("--stacks", command)
@@ -166,9 +215,13 @@ fn message(finding: &Finding) -> String {
              debug data.",
             list(problems.iter().map(|(object, problem)| format!("{object}: {problem}")), 3)
         ),
-        FoldedFunctions { groups } => format!(
-            "Functions with identical code were folded into one, so a row's time may be that of \
+        UnknownCode { causes } => {
+            causes.iter().take(3).map(unknown_code).collect::<Vec<_>>().join(" ")
+        }
+        FoldedFunctions { groups, may_be_aliases } => format!(
+            "Functions with identical code were folded into one{}, so a row's time may be that of \
              any of them: {}. Build with -fno-ipa-icf and link without --icf to part them.",
+            if *may_be_aliases { ", or are aliases" } else { "" },
             list(groups.iter().map(|names| names[..names.len().min(3)].join(" or ")), 4)
         ),
         MissingObjects { objects, share } => format!(
@@ -220,9 +273,54 @@ fn of_the_samples(&Share { samples, total }: &Share) -> String {
 }
 
 /// A command to record again, ready to paste.
-fn record(options: &str, command: &Option<Vec<String>>) -> String {
+fn record(options: &str, Rerun { launcher, command }: &Rerun) -> String {
     let command = command.as_deref().map_or("COMMAND".into(), shell_command);
-    format!("`soprof record {options} -- {command}`")
+    let words = format!("{} soprof record {options} -- {command}", shell_command(launcher));
+    format!("`{}`", words.trim_start())
+}
+
+fn shortfall(cause: Shortfall, command: &Rerun) -> String {
+    match cause {
+        Shortfall::ExecuteOnly => "The kernel does not sample a program that you may execute but \
+                                   not read. Record a readable copy, or record as its owner."
+            .into(),
+        Shortfall::TooFast => format!(
+            "The kernel probably could not keep up with this rate. Try {}.",
+            record("--stacks --frequency 1000", command)
+        ),
+        Shortfall::BriefTasks { tasks, frequency } => format!(
+            "The likely cause is that {tasks} threads or processes ended, each losing the time \
+             since its last sample, so brief ones are mostly missing. {} sees more of them.",
+            record(
+                &format!("--stacks --frequency {}", frequency.saturating_mul(10).min(10_000)),
+                command
+            )
+        ),
+        Shortfall::Unexplained => "The command may have started a program that is set-ID or may \
+                                   not be read, which the kernel does not sample, or left the CPUs \
+                                   that it began on. Record that program directly, as its owner."
+            .into(),
+    }
+}
+
+fn unknown_code((cause, share): &(UnknownCause, Share)) -> String {
+    let why = match cause {
+        UnknownCause::ClosedOrGenerated => "no file that was loaded when the program ended: in a \
+                                            plugin that it had closed, or in code made at run \
+                                            time. `soprof record --stacks` names closed plugins"
+            .into(),
+        UnknownCause::Anonymous => "memory that is no file: code made at run time, or moved there \
+                                    to get huge pages. If it was moved, turn that off to record"
+            .into(),
+        UnknownCause::UnreadVdso => "the kernel's [vdso], of which there is no copy. It serves \
+                                     calls such as clock_gettime, so look at its callers"
+            .into(),
+        UnknownCause::NoSymbol { object } => format!(
+            "code of {object} that has neither a symbol nor unwind data, such as assembly without \
+             .type and .size. `soprof -q` may show its callers"
+        ),
+    };
+    format!("{} are in {why}.", of_the_samples(share))
 }
 
 fn list_examples<T>(examples: &Examples<T>, most: usize, text: impl Fn(&T) -> String) -> String {

@@ -1,19 +1,17 @@
 //! The files that the command mapped. Those that a stack touches become the recording's objects.
 
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use procfs::process::{MMapPath, Process};
 use rustc_hash::FxHashMap;
 
+use super::source::{Content, Sighting, Version, plain_path};
 use crate::bytes::Bytes;
 use crate::capture::{FileId, FileIdentity, MappedCode, MappedFiles};
-use crate::elf::{Binary, Finder};
+use crate::elf::{Binary, ElfFile, Finder, is_system_path};
 use crate::input::folder::ObjectEntry;
 use crate::model::RecordedObject;
 use crate::record::folder::Folder;
-
-const VDSO: &str = "[vdso]";
 
 pub struct Files<'f, 'a> {
     finder: &'a Finder<'a>,
@@ -23,27 +21,24 @@ pub struct Files<'f, 'a> {
     pub entries: Vec<ObjectEntry>,
 }
 
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
 struct FileKey {
     path: PathBuf,
     identity: Option<FileIdentity>,
-    /// Without a build ID, only its time shows that a file was overwritten in place.
-    modified: Option<(i64, i64)>,
+    version: Option<Version>,
+    is_32_bit_vdso: bool,
 }
 
-impl FileKey {
-    fn build_id(&self) -> Option<String> {
-        match &self.identity {
-            Some(FileIdentity::BuildId(id)) if !id.is_empty() => Some(id.clone()),
-            _ => None,
-        }
-    }
-}
-
+#[derive(Default)]
 struct KnownFile<'a> {
     key: FileKey,
-    binary: Option<Binary<'a>>,
+    /// The part of the file that was mapped as code.
+    offsets: Option<Range<u64>>,
+    /// Until a stack touches it.
+    content: Option<Content>,
+    /// From then on.
     object: Option<u32>,
+    binary: Option<Binary<'a>>,
 }
 
 impl<'f, 'a> Files<'f, 'a> {
@@ -51,66 +46,97 @@ impl<'f, 'a> Files<'f, 'a> {
         Self { finder, folder, ids: FxHashMap::default(), all: Vec::new(), entries: Vec::new() }
     }
 
-    fn add(&mut self, key: FileKey, read: impl FnOnce() -> Option<Bytes>) -> FileId {
-        *self.ids.entry(key).or_insert_with_key(|key| {
-            let bytes = read().map(|bytes| self.finder.store.hold(bytes));
-            let binary = bytes.and_then(|bytes| Binary::new(&key.path, bytes, self.finder).ok());
-            let binary = binary.filter(|binary| {
-                key.build_id().is_none_or(|id| binary.file.build_id() == Some(id))
-            });
-            self.all.push(KnownFile { key: key.clone(), binary, object: None });
-            self.all.len() - 1
-        })
+    fn add(&mut self, file: KnownFile<'a>) -> FileId {
+        self.ids.insert(file.key.clone(), self.all.len());
+        self.all.push(file);
+        self.all.len() - 1
+    }
+
+    /// Copies the file into the recording, and reads it from where nothing can write over it.
+    fn keep(&self, path: &Path, content: Content) -> Option<(ObjectEntry, Binary<'a>)> {
+        if content.was_overwritten() {
+            return None;
+        }
+        let entry = self.folder.keep(path, &ElfFile::parse(&content.bytes).ok()?);
+        let bytes = match &entry.copy {
+            _ if content.was_overwritten() => return None,
+            Some(copy) => Bytes::map(&self.folder.place.top.join(copy)).ok()?,
+            // A package manager replaces a file, and does not write to it.
+            None if is_system_path(path) || !content.is_on_disk() => content.bytes,
+            None => Bytes::read(&content.bytes[..], |_| true).ok()?,
+        };
+        Some((entry, Binary::new(path, self.finder.store.hold(bytes), self.finder).ok()?))
     }
 }
 
 impl<'a> MappedFiles<'a> for Files<'_, 'a> {
-    fn open(&mut self, _pid: u32, mapped: &MappedCode) -> FileId {
-        let path = &mapped.path;
-        let identity = Some(mapped.identity.clone());
-        let mut key = FileKey { path: path.clone(), identity, modified: None };
-        // A 32-bit process has another one.
-        if path == Path::new(VDSO) && mapped.addresses.start > u32::MAX.into() {
-            return self.add(key, own_vdso);
-        }
-        if !path.is_absolute() || path.as_os_str().as_encoded_bytes().starts_with(b"//") {
+    fn open(&mut self, pid: u32, time: u64, mapped: &MappedCode) -> FileId {
+        let path = plain_path(mapped);
+        let is_vdso = path == Path::new(RecordedObject::VDSO);
+        let is_anonymous =
+            !path.is_absolute() || path.as_os_str().as_encoded_bytes().starts_with(b"//");
+        if is_anonymous && !is_vdso {
             return self.without_file(RecordedObject::UNMAPPED);
         }
-        if key.build_id().is_none() {
-            key.modified = path.metadata().ok().map(|file| (file.mtime(), file.mtime_nsec()));
+        let sighting = Sighting::new(pid, mapped, time);
+        let key = FileKey {
+            path: path.into(),
+            identity: Some(mapped.identity.clone()),
+            version: sighting.version(),
+            is_32_bit_vdso: is_vdso && sighting.is_32_bit(),
+        };
+        let known = self.ids.get(&key).copied();
+        let is_readable = |file: &KnownFile| {
+            file.binary.is_some() || file.content.as_ref().is_some_and(|at| !at.was_overwritten())
+        };
+        // An inode without a version may have held anything since it was last seen.
+        let is_named =
+            key.version.is_some() || is_vdso || matches!(mapped.identity, FileIdentity::BuildId(_));
+        if let Some(id) = known.filter(|&id| is_named && is_readable(&self.all[id])) {
+            return id;
         }
-        self.add(key, || Bytes::map(path).ok())
+        let content = if is_vdso { sighting.vdso() } else { sighting.content() };
+        if let Some(id) = known.filter(|&id| content.is_none() && !is_readable(&self.all[id])) {
+            return id;
+        }
+        let length = mapped.addresses.end - mapped.addresses.start;
+        let offsets = Some(mapped.offset..mapped.offset.saturating_add(length));
+        self.add(KnownFile { key, offsets, content, ..KnownFile::default() })
     }
 
     fn without_file(&mut self, name: &'static str) -> FileId {
-        self.add(FileKey { path: name.into(), identity: None, modified: None }, || None)
+        let key = FileKey { path: name.into(), ..FileKey::default() };
+        self.ids
+            .get(&key)
+            .copied()
+            .unwrap_or_else(|| self.add(KnownFile { key, ..KnownFile::default() }))
     }
 
     fn object(&mut self, file: FileId) -> u32 {
-        let KnownFile { key, binary, object } = &mut self.all[file];
-        *object.get_or_insert_with(|| {
-            let kept = binary.as_ref().and_then(|at| self.folder.keep(&key.path, &at.file).ok());
-            self.entries.push(kept.unwrap_or_else(|| ObjectEntry {
-                path: key.path.display().to_string(),
-                build_id: key.build_id(),
-                copy: None,
-                modified: None,
-            }));
-            self.entries.len() as u32 - 1
-        })
+        if let Some(object) = self.all[file].object {
+            return object;
+        }
+        let content = self.all[file].content.take();
+        let (entry, binary) =
+            content.and_then(|at| self.keep(&self.all[file].key.path, at)).unzip();
+        let known = &mut self.all[file];
+        let build_id = match &known.key.identity {
+            Some(FileIdentity::BuildId(id)) => Some(id.clone()),
+            _ => None,
+        };
+        let unread = known.offsets.clone();
+        self.entries.push(
+            entry.unwrap_or(ObjectEntry { unread, ..ObjectEntry::new(&known.key.path, build_id) }),
+        );
+        known.binary = binary;
+        *known.object.insert(self.entries.len() as u32 - 1)
+    }
+
+    fn is_file(&self, file: FileId) -> bool {
+        self.all[file].offsets.is_some()
     }
 
     fn binary(&self, file: FileId) -> Option<&Binary<'a>> {
         self.all[file].binary.as_ref()
     }
-}
-
-/// The kernel's own library is in no file, but every 64-bit process has the same one.
-fn own_vdso() -> Option<Bytes> {
-    let process = Process::myself().ok()?;
-    let maps = process.maps().ok()?;
-    let (start, end) = maps.iter().find(|map| map.pathname == MMapPath::Vdso)?.address;
-    let mut image = vec![0; end.checked_sub(start)? as usize];
-    process.mem().ok()?.read_exact_at(&mut image, start).ok()?;
-    Bytes::read(&image[..], |_| true).ok()
 }

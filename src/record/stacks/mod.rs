@@ -3,9 +3,11 @@
 //! One thread only empties the kernel's buffers, so that nothing is lost while the other opens
 //! files, unwinds and adds up.
 
+mod buffers;
 mod files;
 mod ring;
 mod saver;
+mod source;
 
 use std::os::fd::AsFd;
 use std::sync::mpsc;
@@ -18,13 +20,11 @@ use nix::time::{ClockId, clock_gettime};
 use super::Run;
 use super::child::Program;
 use super::folder::Folder;
+use super::job::Job;
 use crate::error::{Error, Result};
 use ring::{Ring, Settings};
 use saver::Message;
 
-/// Larger rings allow deeper copies of the stack, but count against `ulimit -l`.
-const RING_BYTES: [usize; 6] = [8 << 20, 4 << 20, 2 << 20, 1 << 20, 512 << 10, 128 << 10];
-const ALL_RINGS_BYTES: usize = 128 << 20;
 /// Rounds that may wait for the collector. Beyond that the rings fill, and the loss is counted.
 const BACKLOG: usize = 256;
 const PLAIN_RECORD_WORKS: &str = "Plain `soprof record` still works: it needs no privileges.";
@@ -37,7 +37,7 @@ pub struct Sampler {
 impl Sampler {
     /// Opens the events on this process, switched off. The command inherits them, and its `exec`
     /// switches them on.
-    pub fn open(frequency: u32, program: &Program) -> Result<Self> {
+    pub fn open(frequency: u32, program: &Program, job: Option<&Job>) -> Result<Self> {
         if let Some(most) =
             setting("perf_event_max_sample_rate").filter(|&most| i64::from(frequency) > most)
         {
@@ -53,13 +53,9 @@ impl Sampler {
             )
             .advise("Record a copy without that bit, or record as its owner."));
         }
-        let cpus = online_cpus();
         let mut settings = Settings { frequency, kernel: true, build_ids: true, ring_bytes: 0 };
-        let mut sizes = RING_BYTES
-            .into_iter()
-            .filter(|&size| size <= (ALL_RINGS_BYTES / cpus.len()).max(512 << 10))
-            .peekable();
-        while let Some(&ring_bytes) = sizes.peek() {
+        let mut sizes = buffers::choices(job).into_iter().peekable();
+        while let Some(&(ref cpus, ring_bytes)) = sizes.peek() {
             settings.ring_bytes = ring_bytes;
             match cpus.iter().map(|&cpu| Ring::open(cpu, settings)).collect() {
                 Ok(rings) => return Ok(Self { rings, settings }),
@@ -89,8 +85,9 @@ impl Sampler {
         let (settings, records) = (self.settings, ring::records());
         thread::scope(|scope| {
             let collector = scope
-                .spawn(move || saver::run(receiver, settings, &program.command_line(), folder));
+                .spawn(move || saver::run(receiver, settings, program.is_execute_only(), folder));
             let ended = loop {
+                folder.place.live.refresh();
                 let ended = child.wait_briefly(self.rings.iter().map(AsFd::as_fd));
                 // Whatever happened before this moment is in the rings by the time they are read.
                 let now = clock_gettime(ClockId::CLOCK_MONOTONIC)
@@ -107,36 +104,14 @@ impl Sampler {
             };
             let _ = sender.send(Message::Ended(ended.cpu));
             let saved = collector.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-            let remark = saved.as_ref().is_ok_and(|&living| living > 0).then(|| {
-                "The command left processes running, and what they do from now on is not recorded."
-                    .into()
-            });
-            Ok(Run {
-                status: ended.status,
-                saved: saved.map(drop),
-                remarks: Vec::from_iter(remark),
-            })
+            let remarks = saved.as_ref().map_or(Vec::new(), Clone::clone);
+            Ok(Run { status: ended.status, saved: saved.map(drop), remarks })
         })
     }
 }
 
 fn setting(name: &str) -> Option<i64> {
     fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
-}
-
-/// The kernel lists them as `0-3,8`.
-fn online_cpus() -> Vec<i32> {
-    let list = fs::read_to_string("/sys/devices/system/cpu/online").unwrap_or_default();
-    let range = |part: &str| {
-        let (first, last) = part.split_once('-').unwrap_or((part, part));
-        Some(first.parse::<i32>().ok()?..=last.parse().ok()?)
-    };
-    let cpus: Vec<_> = list.trim().split(',').filter_map(range).flatten().collect();
-    if cpus.is_empty() {
-        (0..thread::available_parallelism().map_or(1, usize::from) as i32).collect()
-    } else {
-        cpus
-    }
 }
 
 fn refusal(errno: Errno) -> Error {

@@ -53,9 +53,8 @@ impl Ring {
             );
             OwnedFd::from_raw_fd(Errno::result(fd).map_err(Failure::Open)?)
         };
-        let page = sysconf(SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(4096) as usize;
         let map = MmapOptions::new()
-            .len(page + settings.ring_bytes)
+            .len(page_size() + settings.ring_bytes)
             .map_raw(&event)
             .map_err(|_| Failure::Map)?;
         Ok(Self { event, map, data_bytes: settings.ring_bytes, joined: Vec::new() })
@@ -110,10 +109,19 @@ impl AsFd for Ring {
     }
 }
 
+pub fn page_size() -> usize {
+    sysconf(SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(4096) as usize
+}
+
 /// The format of this machine's rings.
 pub fn records() -> PerfRecords {
     let is_x86 = cfg!(target_arch = "x86_64");
     PerfRecords::new(if is_x86 { Architecture::X86_64 } else { Architecture::Aarch64 })
+}
+
+/// A ring should hold 32 samples. A small one holds as few as 8, or stacks would be too short.
+fn stack_bytes(ring_bytes: usize) -> usize {
+    (ring_bytes / 32).clamp(8 << 10, MOST_STACK_BYTES).min(ring_bytes / 8)
 }
 
 fn attributes(settings: Settings) -> perf_event_attr {
@@ -124,7 +132,7 @@ fn attributes(settings: Settings) -> perf_event_attr {
         sample_type: records().sample_type(),
         sample_regs_user: records().sampled_registers(),
         // Each sample takes this much room, however little of it is filled.
-        sample_stack_user: (settings.ring_bytes / 32).clamp(8 << 10, MOST_STACK_BYTES) as u32,
+        sample_stack_user: stack_bytes(settings.ring_bytes) as u32,
         clockid: CLOCK_MONOTONIC,
         ..Default::default()
     };

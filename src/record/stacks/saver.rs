@@ -8,10 +8,12 @@ use crate::atomic;
 use crate::capture::{Collector, Event};
 use crate::elf::{Finder, Store};
 use crate::error::Result;
-use crate::input::folder::{Manifest, Recorded, SampledStacks};
+use crate::input::folder::{Recorded, SampledStacks};
 use crate::input::stacks;
 use crate::model::CpuTime;
-use crate::record::folder::{Folder, STACKS};
+use crate::record::LEFT_RUNNING;
+use crate::record::folder::Folder;
+use crate::record::place::STACKS;
 
 /// If soprof itself is killed, at most about this much is lost.
 const SAVE_EVERY: Duration = Duration::from_secs(5);
@@ -25,16 +27,18 @@ pub enum Message {
     Ended(Option<CpuTime>),
 }
 
-/// Returns the number of processes that outlive the command.
+/// Returns what the user should hear.
 pub fn run(
     messages: impl IntoIterator<Item = Message>,
     settings: Settings,
-    command: &[String],
+    execute_only: bool,
     folder: &Folder,
-) -> Result<usize> {
+) -> Result<Vec<String>> {
     let store = Store::default();
     let finder = Finder::local(&store);
     let mut collector = Collector::new(Files::new(&finder, folder));
+    collector.obstacles.execute_only = execute_only;
+    let (mut remarks, mut has_saved_samples) = (Vec::new(), false);
     let mut pending: Vec<Event> = Vec::new();
     let mut next_save = Instant::now();
     for message in messages {
@@ -53,38 +57,54 @@ pub fn run(
         }
         let now = Instant::now();
         if ended.is_some() || now >= next_save {
-            let mut manifest = manifest(&collector, settings, command);
-            manifest.cpu = ended.flatten();
-            save(&collector, &manifest, folder)?;
+            // A disk that is full now may not be at the end.
+            match save(&collector, settings, ended.flatten(), folder) {
+                Ok(()) => has_saved_samples = !collector.tasks().is_empty(),
+                Err(error) if ended.is_some() && !has_saved_samples => return Err(error),
+                Err(error) if ended.is_some() => {
+                    remarks.push(format!("{error}. The recording holds what was saved before."));
+                }
+                Err(_) => {}
+            }
             next_save = now + SAVE_EVERY.max(20 * now.elapsed());
         }
         if ended.is_some() {
             break;
         }
     }
-    Ok(collector.living_processes())
+    if collector.living_processes() > 0 {
+        remarks.push(LEFT_RUNNING.into());
+    }
+    Ok(remarks)
 }
 
-fn manifest(collector: &Collector<Files>, settings: Settings, command: &[String]) -> Manifest {
+fn save(
+    collector: &Collector<Files>,
+    settings: Settings,
+    cpu: Option<CpuTime>,
+    folder: &Folder,
+) -> Result<()> {
     let sampled = SampledStacks {
         data: STACKS.into(),
         frequency: settings.frequency,
         kernel: settings.kernel,
         lost_samples: collector.lost_samples,
         cut_samples: collector.cut_samples,
+        obstacles: collector.obstacles,
         bucket_milliseconds: collector.tally.bucket_milliseconds,
         tasks: collector.tasks().to_vec(),
     };
-    let mut manifest = Manifest::new(Recorded::Stacks(sampled), command.to_vec());
+    let mut manifest = folder.manifest(Recorded::Stacks(sampled));
     manifest.objects.clone_from(&collector.files.entries);
-    manifest
-}
-
-fn save(collector: &Collector<Files>, manifest: &Manifest, folder: &Folder) -> Result<()> {
     // The manifest goes first: its objects and tasks only grow, so it also fits the older data.
-    folder.write_manifest(manifest)?;
+    folder.write_manifest(&manifest)?;
     let tally = &collector.tally;
-    atomic::write(&folder.path(STACKS), |file| stacks::write(&tally.stacks, &tally.samples(), file))
+    atomic::write(&folder.path(STACKS), |file| {
+        stacks::write(&tally.stacks, &tally.samples(), file)
+    })?;
+    // The CPU time says that the recording is whole, so it comes last.
+    manifest.cpu = cpu;
+    if cpu.is_some() { folder.write_manifest(&manifest) } else { Ok(()) }
 }
 
 #[cfg(test)]
@@ -102,14 +122,20 @@ mod tests {
             let trace = Trace::read(machine);
             let scratch = tempfile::tempdir().unwrap();
             let path = scratch.path().join("recording");
-            let folder = Folder::create(&path, None).unwrap();
+            let folder = Folder::create(&path, Vec::new(), None).unwrap();
             let mut events = trace.events(7);
             // As if they came from two CPUs.
             let later = events.split_off(events.len() / 2);
             let rounds = [later, events].map(|events| Message::Round { events, complete_until: 0 });
             let settings =
                 Settings { frequency: 1000, kernel: true, build_ids: true, ring_bytes: 0 };
-            run(rounds.into_iter().chain([Message::Ended(None)]), settings, &[], &folder).unwrap();
+            run(
+                rounds.into_iter().chain([Message::Ended(Some(CpuTime::default()))]),
+                settings,
+                false,
+                &folder,
+            )
+            .unwrap();
 
             let profile = crate::load([path]).unwrap();
             let mut folded = Vec::new();

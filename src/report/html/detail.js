@@ -17,7 +17,7 @@ function figure(title, value, aside = "") {
  */
 function callRow([caller, callee, count, samples, origin], other) {
   /** @type {Record<string, string>} */
-  const origins = { tail: "tail call", inferred: "inferred", possible: "possible caller" };
+  const origins = { tail: "tail call", indirect: "maybe indirect", inferred: "inferred", possible: "possible caller" };
   const calls = count === null ? "" : `${count.toLocaleString("en")} ${count === 1 ? "call" : "calls"}`;
   const name = element("td", "name muted", "outside the library");
   if (other !== null) {

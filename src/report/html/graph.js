@@ -18,7 +18,7 @@ function shape(tag, attributes, ...children) {
 function graphHint() {
   /** @type {(kind: string, meaning: string) => string} */
   const explain = (kind, meaning) => (report.graph.edges.some((edge) => edge.kind === kind) ? meaning : "");
-  const legend = [explain("inferred", "Dashed calls are inferred."), explain("indirect", "Dotted calls pass through others.")];
+  const legend = [explain("inferred", "Dashed calls are inferred."), explain("indirect", "Dotted calls may pass through others.")];
   return [report.graph.remark ?? "Every function is shown.", ...legend].join(" ");
 }
 

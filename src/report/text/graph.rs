@@ -89,6 +89,7 @@ fn legend(profile: &Profile, out: &mut Columns) -> io::Result<()> {
             "  ran and contains such a call, but is charged no time: nothing shows its share",
         ),
         (" <tail>", "      counted for the caller's caller, and moved here by following the jump"),
+        (" <indirect>", "  counted, but it may have passed through other functions by tail calls"),
         (
             " <sampled>",
             "   seen in samples, not counted; the fraction is this caller's share of the time",

@@ -47,6 +47,7 @@ fn tag(call: &Call) -> &'static str {
         _ if call.is_only_possible() => " <possible>",
         Origin::Counted => "",
         Origin::Tail => " <tail>",
+        Origin::Indirect => " <indirect>",
         Origin::Inferred => " <inferred>",
         Origin::Sampled => " <sampled>",
     }

@@ -111,3 +111,18 @@ fn a_real_slowdown_is_found_and_a_rerun_is_quiet() {
         (&"consumeCpu1".into(), &500.into(), &false.into())
     );
 }
+
+#[test]
+fn work_that_left_the_library_fails_the_gate_unless_the_comparison_is_narrowed() {
+    let dir = Dir::new();
+    for (name, samples, cpu_seconds) in [("old.json", 900, 9.0), ("new.json", 200, 20.0)] {
+        save(&dir, name, &[("work", samples)], "true");
+        let mut report: Value = serde_json::from_slice(&dir.read(name)).unwrap();
+        report["cpu_seconds"] = cpu_seconds.into();
+        dir.write(name, report.to_string());
+    }
+    let run = dir.run("soprof diff --fail-above 5 old.json new.json");
+    assert_eq!(run.status, 3);
+    has(&run.out, &["The library's own time: 9.0", "The command's CPU time: 9.0", "+122.2%"]);
+    dir.sh("soprof diff --fail-above 5 --focus work old.json new.json");
+}

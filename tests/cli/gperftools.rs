@@ -122,3 +122,28 @@ fn an_empty_file_points_to_its_siblings_and_they_add_up() {
     );
     assert!(spread["max"].as_u64() > spread["min"].as_u64());
 }
+
+#[test]
+fn the_program_need_not_be_mapped_lowest_and_no_name_is_empty() {
+    let dir = Dir::new();
+    let maps = "00010000-00020000 r-xp 00000000 00:00 1 /no/libstdc++.so.6\n\
+                00020000-00030000 r-xp 00000000 00:00 0 \n\
+                00030000-00040000 r-xp 00000000 00:00 2 /no/solver\n";
+    dir.write("p", plant::gperftools(8, false, &[(300, vec![0x20010, 0x10010, 0x30010])], maps));
+    let report = dir.report("p");
+    assert_eq!(report.0["objects"][0]["path"], "/no/solver");
+    assert!(report.list("objects").all(|object| object["path"] != ""));
+    has(report.note("unknown-code"), &["100%", "closed"]);
+}
+
+#[test]
+fn an_empty_file_beside_a_script_is_explained_by_its_siblings() {
+    let dir = Dir::new();
+    let maps = "00010000-00020000 r-xp 00000000 00:00 1 /no/R\n";
+    dir.write("sample.log_12", plant::gperftools(8, false, &[], maps));
+    dir.sh("echo '#!/bin/sh' >R; touch sample.log");
+    dir.fails(
+        "soprof ./R sample.log",
+        &["sample.log", "empty", "sample.log_12 (0 samples in /no/R)"],
+    );
+}

@@ -117,6 +117,26 @@ fn functions_folded_into_one_are_all_named() {
 }
 
 #[test]
+#[ignore = "needs lld"]
+fn exported_functions_that_the_linker_folded_are_told_from_aliases() {
+    let dir = Dir::new();
+    dir.write(
+        "x.c",
+        "int encode(int x) { return 3 * x + 1; } int decode(int x) { return 3 * x + 1; }
+         int open_it(int x) { return x ^ 5; } int open_it64(int) __attribute__((alias(\"open_it\")));",
+    );
+    dir.sh("cc -O2 -fPIC -shared -ffunction-sections -fuse-ld=lld -Wl,--icf=all,-Bsymbolic x.c -o libx.so");
+    let mut plant = Plant::new(&dir, "libx.so");
+    for name in ["encode", "open_it"] {
+        plant.samples(dir.symbol("libx.so", name).start.next_multiple_of(4), 100);
+    }
+    plant.save(&dir, "p");
+    let report = dir.report("libx.so p");
+    has(report.note("shared-code"), &["decode or encode"]);
+    assert!(!report.note("shared-code").contains("open_it"));
+}
+
+#[test]
 fn merged_clones_keep_their_callers_time_and_admit_uncounted_calls() {
     let dir = Dir::new();
     let function = |name| {

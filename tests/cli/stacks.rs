@@ -94,9 +94,8 @@ fn kernel_time_is_charged_to_its_stack_and_agrees_with_perf() {
 #[ignore = "needs root, to become another user, and perf_event_paranoid 2"]
 fn another_user_gets_stacks_and_the_kernels_share() {
     let dir = syscalls("bfd");
-    dir.sh("chmod 777 .; cp $(command -v soprof) .");
-    dir.sh("ulimit -l 64; setpriv --reuid 65534 --regid 65534 --clear-groups ./soprof record \
-            --stacks ./prog 1");
+    dir.open_to_all();
+    dir.sh(&format!("ulimit -l 64; {AS_NOBODY} ./soprof record --stacks ./prog 1"));
     let report = dir.report("");
     check_ratio(&report);
     has(report.note("time-outside"), &["was in the kernel", "perf_event_paranoid"]);

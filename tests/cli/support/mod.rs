@@ -3,6 +3,7 @@
 
 pub mod plant;
 pub mod pprof;
+pub mod programs;
 mod report;
 
 use std::ops::Range;
@@ -15,6 +16,9 @@ pub use report::Report;
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 pub const SAMPLE: &str = "$S/x86_64/libsample.so $S/x86_64/libsample.so.profile";
 pub const MACHINES: [&str; 7] = ["x86_64", "i686", "aarch64", "armhf", "s390x", "ppc64", "riscv64"];
+
+/// Runs the rest of a command line as `nobody`. See [`Dir::open_to_all`].
+pub const AS_NOBODY: &str = "setpriv --reuid 65534 --regid 65534 --clear-groups";
 
 pub struct Dir(tempfile::TempDir);
 
@@ -59,6 +63,24 @@ impl Dir {
     pub fn build(&self, compile: &str, program: &str) {
         self.sh(&format!("{compile} -fPIC -shared -Wl,--build-id,-soname,libx.so -o libx.so"));
         self.sh(&format!("cc -O2 -g {program} -L. -lx -Wl,-rpath,'$ORIGIN' -o prog"));
+    }
+
+    /// Lets any user write here and run `./soprof`.
+    pub fn open_to_all(&self) {
+        self.sh("chmod 777 .; cp $(command -v soprof) .");
+    }
+
+    /// Compiles `source`, with the usual headers before it.
+    pub fn cc(&self, source: &str, flags: &str) {
+        let headers = ["dlfcn", "fcntl", "pthread", "signal", "stdio", "sys/mman", "unistd"];
+        let includes = headers.map(|name| format!("#include <{name}.h>\n")).concat();
+        self.write(
+            "main.c",
+            format!("#define _GNU_SOURCE\n{includes}#include \"spin.h\"\n{source}"),
+        );
+        self.sh(&format!(
+            "cc -O2 -DBY_CLOCK -I$T main.c -pthread -L. -Wl,-rpath,'$ORIGIN' {flags}"
+        ));
     }
 
     /// Runs `command` under ld.so's profiler.

@@ -19,7 +19,8 @@ use crate::paths::base_name;
 /// usual two would raise false alarms in every comparison.
 const SIGNIFICANT: f64 = 3.0;
 
-pub fn diff(old: Profile, new: Profile, narrowing: &Narrowing) -> Result<Diff> {
+/// If it `is_narrowed`, here or as the sides were made, the totals are those of what is left.
+pub fn diff(old: Profile, new: Profile, narrowing: &Narrowing, is_narrowed: bool) -> Result<Diff> {
     let notes = findings(&old, &new).iter().map(|at| notes::note(at, Vec::new())).collect();
     require_focus([&old, &new], narrowing)?;
     let cpu_seconds = old.cpu_seconds.zip(new.cpu_seconds);
@@ -30,7 +31,7 @@ pub fn diff(old: Profile, new: Profile, narrowing: &Narrowing) -> Result<Diff> {
     };
     let periods = [old.seconds_per_sample, new.seconds_per_sample];
     let sides = [aggregated(old, narrowing)?, aggregated(new, narrowing)?];
-    let [old_seconds, new_seconds] = sides.each_ref().map(|side| seconds(side, narrowing));
+    let [old_seconds, new_seconds] = sides.each_ref().map(|side| seconds(side, is_narrowed));
     let keys = keys(&sides);
     let short_names = short_names(&sides, &keys);
     let mut rows: BTreeMap<String, [Option<Figures>; 2]> = BTreeMap::new();
@@ -109,9 +110,9 @@ fn aggregated(profile: Profile, narrowing: &Narrowing) -> Result<Aggregated> {
     Ok(aggregate::aggregate(select::select(named, narrowing)?, &options))
 }
 
-fn seconds(side: &Aggregated, narrowing: &Narrowing) -> f64 {
+fn seconds(side: &Aggregated, is_narrowed: bool) -> f64 {
     let header = &side.evidence.header;
-    let samples = match narrowing.selects_samples() {
+    let samples = match is_narrowed {
         true => compared_rows(side).map(|(id, _)| side.own[id]).sum(),
         false => header.total_samples,
     };
@@ -246,7 +247,10 @@ fn findings(old: &Profile, new: &Profile) -> Vec<Finding> {
 fn unlikeness(old: &Profile, new: &Profile) -> Option<Unlikeness> {
     let has_inlined =
         |profile: &Profile| profile.functions.iter().any(|f| f.kind == FunctionKind::Inlined);
-    if old.source != new.source {
+    let sees_all = |profile: &Profile| matches!(profile.source, Source::Stacks | Source::Run);
+    if old.clock != new.clock {
+        Some(Unlikeness::Clocks { old: old.clock, new: new.clock })
+    } else if old.source != new.source && !(sees_all(old) && sees_all(new)) {
         Some(Unlikeness::Recorders { old: old.source, new: new.source })
     } else if has_inlined(old) != has_inlined(new) {
         Some(Unlikeness::InlinedRows)

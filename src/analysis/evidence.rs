@@ -4,8 +4,8 @@ use super::Located;
 use super::aggregate::CallGraph;
 use crate::elf::Binary;
 use crate::model::{
-    Bin, Doubt, Finding, FunctionId, FunctionKind, Inclusive, LineSamples, Object, ProcessTotal,
-    Samples, Source, Spread, Task,
+    Bin, Clock, Doubt, Finding, FunctionId, FunctionKind, Inclusive, LineSamples, Object,
+    ProcessTotal, Sampler, Samples, Source, Spread, Task, ThreadTotal,
 };
 
 pub struct Evidence {
@@ -34,6 +34,9 @@ pub struct Stated {
     pub graph: Option<CallGraph>,
     /// With each row's `saved_spread`.
     pub processes: Vec<ProcessTotal>,
+    pub threads: Vec<ThreadTotal>,
+    /// By row.
+    pub total_waiting: Option<Vec<u64>>,
 }
 
 impl Evidence {
@@ -59,9 +62,17 @@ pub fn own_samples(samples: &Samples<Location>, rows: usize) -> Vec<u64> {
 #[derive(Clone)]
 pub struct Header {
     pub source: Source,
+    pub clock: Clock,
+    pub sampler: Option<Sampler>,
     pub seconds_per_sample: f64,
+    /// 0 if samples have no times.
+    pub bucket_milliseconds: u32,
     /// Before any narrowing.
     pub total_samples: u64,
+    /// The waiting of idle threads, which was taken out of that.
+    pub idle_samples: Option<u64>,
+    /// The rows that only those samples had.
+    pub idle_functions: u64,
     /// Rows that a saved report had left out already.
     pub omitted_functions: u64,
     pub inclusive: Inclusive,

@@ -71,7 +71,7 @@ pub fn rows(mut evidence: Evidence, heads: &[FunctionId]) -> (Evidence, Vec<Func
         *id = new_ids[*id];
     }
     let links = links(moved_links, rows.len());
-    let stated = Stated { graph: None, ..evidence.stated };
+    let stated = Stated { graph: None, total_waiting: None, ..evidence.stated };
     (Evidence { rows, links, samples, stated, ..evidence }, new_ids)
 }
 

@@ -8,19 +8,28 @@ use rustc_hash::FxHashMap;
 use crate::english::span;
 use crate::error::{Error, Result};
 use crate::model::{
-    Arc, CountSet, CpuTime, Finding, Profile, RecordedObject, Recording, Sample, Samples, Scope,
-    Source, StackId, Task,
+    Arc, Clock, CountSet, CpuTime, CutPlace, Finding, Profile, RecordedObject, Recording, Sample,
+    SampleKey, Samples, Scope, Source, Task,
 };
 
+/// What tells samples apart, besides their stacks. With the least, memory depends on the distinct
+/// addresses and not on the number of files.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Detail {
+    /// The threads of those inputs that know theirs.
+    Threads,
+    /// Each other input is a task too.
+    Inputs,
+    Times,
+}
+
 pub struct Merger {
-    /// Without tasks and times, memory depends on the distinct addresses and not on the files.
-    keeps_tasks: bool,
+    detail: Detail,
     /// The first input's path, and the sum of all but the inputs' weights and arcs.
     sum: Option<(PathBuf, Recording)>,
     inputs: usize,
     total_samples: u64,
-    /// By stack, task and time.
-    weights: FxHashMap<(StackId, u32, u32), u64>,
+    weights: FxHashMap<SampleKey, u64>,
     counts: Vec<CountSum>,
     /// The first finding of each kind, and all the files that had one.
     findings: Vec<(Finding, Vec<String>)>,
@@ -33,9 +42,9 @@ struct CountSum {
 }
 
 impl Merger {
-    pub fn new(keeps_tasks: bool) -> Self {
+    pub fn new(detail: Detail) -> Self {
         Self {
-            keeps_tasks,
+            detail,
             sum: None,
             inputs: 0,
             total_samples: 0,
@@ -63,21 +72,23 @@ impl Merger {
             None => &mut self.sum.insert((path.to_owned(), properties(&input))).1,
         };
         let objects: Vec<_> = input.objects.iter().map(|object| add_object(sum, object)).collect();
+        let renumbered =
+            |&place: &CutPlace| CutPlace { object: objects[place.object as usize], ..place };
+        sum.cut_places.extend(input.cut_places.iter().map(renumbered));
         let stacks =
             sum.samples.stacks.graft(&input.samples.stacks, |frame| frame.renumbered(&objects));
 
-        let first_task = sum.tasks.len() as u32;
-        if self.keeps_tasks {
-            let from_here = |task| Task { input: path.display().to_string(), ..task };
-            sum.tasks.extend(input.tasks.into_iter().map(from_here));
-        } else {
-            sum.tasks = vec![Task::default()];
-        }
+        let keeps_tasks =
+            self.detail >= Detail::Inputs || input.tasks.iter().any(|task| task.tid.is_some());
+        let tasks: Vec<_> = match keeps_tasks {
+            true => input.tasks.into_iter().map(|task| add_task(sum, path, task)).collect(),
+            false => vec![unknown_task(sum); input.tasks.len()],
+        };
         for sample in input.samples.list {
-            let (task, time) =
-                if self.keeps_tasks { (first_task + sample.task, sample.time) } else { (0, 0) };
-            let stack = stacks[sample.stack.index()];
-            *self.weights.entry((stack, task, time)).or_default() += sample.weight;
+            let time = if self.detail == Detail::Times { sample.time } else { 0 };
+            let key =
+                (stacks[sample.stack.index()], tasks[sample.task as usize], time, sample.state);
+            *self.weights.entry(key).or_default() += sample.weight;
         }
         for set in counts {
             self.add_counts(CountSet { object: objects[set.object as usize], ..set });
@@ -107,11 +118,9 @@ impl Merger {
     pub fn finish(self) -> Option<Recording> {
         let (_, mut sum) = self.sum?;
         let Samples { stacks, list } = &mut sum.samples;
-        for ((stack, task, time), weight) in self.weights {
-            list.push(Sample { stack, task, time, weight });
-        }
+        list.extend(self.weights.into_iter().map(|(key, weight)| Sample::new(key, weight)));
         list.sort_unstable_by(|a, b| match a.stack == b.stack {
-            true => (a.task, a.time).cmp(&(b.task, b.time)),
+            true => a.key().cmp(&b.key()),
             false => stacks.frames(a.stack).cmp(stacks.frames(b.stack)),
         });
         for CountSum { first: mut set, later } in self.counts {
@@ -133,6 +142,17 @@ impl Merger {
     }
 }
 
+fn add_task(sum: &mut Recording, path: &Path, task: Task) -> u32 {
+    sum.tasks.push(Task { input: path.display().to_string(), ..task });
+    sum.tasks.len() as u32 - 1
+}
+
+/// The one task for all samples of which nothing is kept.
+fn unknown_task(sum: &mut Recording) -> u32 {
+    let known = sum.tasks.iter().position(|task| *task == Task::default());
+    known.map_or_else(|| add_task(sum, Path::new(""), Task::default()), |index| index as u32)
+}
+
 fn add_arcs(sum: &mut FxHashMap<(Option<u64>, u64), u64>, arcs: &[Arc]) {
     for arc in arcs {
         let count = sum.entry((arc.from, arc.to)).or_default();
@@ -151,6 +171,7 @@ fn properties(recording: &Recording) -> Recording {
         samples: Samples::default(),
         counts: Vec::new(),
         findings: Vec::new(),
+        cut_places: Vec::new(),
         ..*recording
     }
 }
@@ -161,6 +182,9 @@ fn add_properties(sum: &mut Recording, input: &Recording) {
     }
     sum.cpu = (sum.cpu.zip(input.cpu))
         .map(|(a, b)| CpuTime { user: a.user + b.user, system: a.system + b.system });
+    sum.sampler = sum.sampler.filter(|&ours| Some(ours) == input.sampler);
+    let buckets = [sum.bucket_milliseconds, input.bucket_milliseconds];
+    sum.bucket_milliseconds = if buckets.contains(&0) { 0 } else { buckets[0].max(buckets[1]) };
     sum.lost_samples = sum.lost_samples.saturating_add(input.lost_samples);
     sum.cut_samples = sum.cut_samples.saturating_add(input.cut_samples);
     let (ours, theirs) = (&mut sum.obstacles, input.obstacles);
@@ -208,7 +232,8 @@ fn mismatch(
     input: &Recording,
     input_counts: &[CountSet],
 ) -> Option<String> {
-    let sampling = |recording: &Recording| (recording.source, recording.seconds_per_sample);
+    let sampling =
+        |recording: &Recording| (recording.source, recording.clock, recording.seconds_per_sample);
     if let Some(cause) = other_sampling(sampling(sum), sampling(input)) {
         return Some(cause);
     }
@@ -232,13 +257,19 @@ fn mismatch(
 pub(super) const OTHER_OBJECT: &str =
     "it is from another library or program, or another build of it";
 
-/// Why samples from `theirs` cannot join `ours`. Each is a recorder and its seconds per sample.
-pub(super) fn other_sampling(ours: (Source, f64), theirs: (Source, f64)) -> Option<String> {
+/// A recorder, its clock, and its seconds per sample.
+type Sampling = (Source, Clock, f64);
+
+/// Why samples from `theirs` cannot join `ours`.
+pub(super) fn other_sampling(ours: Sampling, theirs: Sampling) -> Option<String> {
     if ours.0 != theirs.0 {
         return Some(format!("it holds {}, not {}", theirs.0.description(), ours.0.description()));
     }
-    let [our_rate, their_rate] = [ours.1, theirs.1].map(|seconds| seconds.recip().round());
-    (ours.1 != theirs.1).then(|| format!("it was sampled at {their_rate} Hz, not {our_rate} Hz"))
+    if ours.1 != theirs.1 {
+        return Some(format!("it is of {}, not {}", theirs.1.description(), ours.1.description()));
+    }
+    let [our_rate, their_rate] = [ours.2, theirs.2].map(|seconds| seconds.recip().round());
+    (ours.2 != theirs.2).then(|| format!("it was sampled at {their_rate} Hz, not {our_rate} Hz"))
 }
 
 pub(super) fn cannot_add(path: &Path, first: &Path, cause: &str) -> Error {

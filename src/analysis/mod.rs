@@ -24,7 +24,7 @@ use std::path::PathBuf;
 use std::thread;
 
 pub use diff::diff;
-pub use merge::Merger;
+pub use merge::{Detail, Merger};
 pub use options::{Lines, Listings, Names, Narrowing, Options, SourceMap};
 pub use same_build::{check_range, fits_mapping, fits_return_addresses};
 

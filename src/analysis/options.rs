@@ -1,8 +1,11 @@
 //! What the user asked of a report.
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use regex::Regex;
+
+use super::Detail;
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -17,6 +20,16 @@ pub struct Options {
     pub merge_clones: bool,
     pub narrowing: Narrowing,
     pub per_process: bool,
+}
+
+impl Options {
+    pub fn detail(&self) -> Detail {
+        match (&self.narrowing.seconds, self.per_process) {
+            (Some(_), _) => Detail::Times,
+            (None, true) => Detail::Inputs,
+            (None, false) => Detail::Threads,
+        }
+    }
 }
 
 /// Whether samples are broken down by source line.
@@ -43,13 +56,21 @@ pub struct Narrowing {
     pub libraries: Vec<String>,
     pub focus: Vec<Regex>,
     pub hide: Vec<Regex>,
+    pub threads: Vec<Regex>,
+    /// From the start of the run.
+    pub seconds: Option<Range<f64>>,
     pub top: Option<usize>,
 }
 
 impl Narrowing {
     /// Whether it changes any figure. `top` only drops rows.
     pub fn selects_samples(&self) -> bool {
-        !(self.libraries.is_empty() && self.focus.is_empty() && self.hide.is_empty())
+        self.selects_tasks_or_times()
+            || !(self.libraries.is_empty() && self.focus.is_empty() && self.hide.is_empty())
+    }
+
+    pub fn selects_tasks_or_times(&self) -> bool {
+        !self.threads.is_empty() || self.seconds.is_some()
     }
 }
 

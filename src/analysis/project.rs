@@ -6,12 +6,12 @@ use std::mem::take;
 use rustc_hash::FxHashMap;
 
 use super::aggregate::Aggregated;
-use super::evidence::{Findings, Header, Location, Place, Row};
+use super::evidence::{Findings, Location, Place, Row};
 use super::source::lines::{self, LineTable, Places};
 use super::source::listing;
 use super::{Located, Options, notes};
 use crate::model::{
-    Call, Function, FunctionId, FunctionKind, Note, Profile, SCHEMA, Samples, Stack,
+    Call, Function, FunctionId, FunctionKind, Note, Profile, SCHEMA, Samples, Stack, StackId, State,
 };
 
 /// For each row, its ID in the profile if it is shown.
@@ -28,7 +28,7 @@ pub fn project(mut aggregated: Aggregated, objects: &[Located], options: &Option
     let dropped = aggregated.evidence.rows.iter().zip(&new_ids).filter(|(_, id)| id.is_none());
     let dropped = dropped.filter(|(row, _)| row.kind != FunctionKind::Omitted).count() as u64;
     let mut functions = functions(&mut aggregated, &order);
-    let Aggregated { evidence, graph, by_process, .. } = aggregated;
+    let Aggregated { evidence, graph, by_process, threads, .. } = aggregated;
 
     let mut line_indices = FxHashMap::default();
     if evidence.has_lines {
@@ -56,31 +56,34 @@ pub fn project(mut aggregated: Aggregated, objects: &[Located], options: &Option
     for finding in notes::about_debug_data(&functions, objects, options) {
         findings.add(finding, Vec::new());
     }
-    let Header { source, seconds_per_sample, total_samples, inclusive, cpu_seconds, .. } =
-        evidence.header;
+    let header = evidence.header;
     let shown_samples: u64 = functions.iter().map(|function| function.self_samples).sum();
     Profile {
         schema: SCHEMA,
-        source,
-        seconds_per_sample,
-        total_samples,
-        omitted_samples: total_samples - shown_samples,
-        omitted_functions: evidence.header.omitted_functions.saturating_add(dropped),
-        inclusive,
-        command: evidence.header.command,
-        cpu_seconds,
-        objects: evidence.header.objects,
+        source: header.source,
+        clock: header.clock,
+        sampler: header.sampler,
+        seconds_per_sample: header.seconds_per_sample,
+        total_samples: header.total_samples,
+        omitted_samples: header.total_samples - shown_samples,
+        omitted_functions: header.omitted_functions.saturating_add(dropped - header.idle_functions),
+        idle_samples: header.idle_samples,
+        inclusive: header.inclusive,
+        command: header.command,
+        cpu_seconds: header.cpu_seconds,
+        objects: header.objects,
         functions,
         calls,
         notes: worded(findings, &new_ids),
         stacks,
+        threads,
         processes: by_process.totals,
     }
 }
 
 /// Moves the rows of `order` out, each with its figures. Cycles are numbered as they first appear.
 fn functions(aggregated: &mut Aggregated, order: &[FunctionId]) -> Vec<Function> {
-    let Aggregated { evidence, own, graph, by_process, .. } = aggregated;
+    let Aggregated { evidence, own, graph, by_process, waiting, .. } = aggregated;
     let mut cycle_numbers = FxHashMap::default();
     let mut functions = Vec::with_capacity(order.len());
     for &id in order {
@@ -99,6 +102,8 @@ fn functions(aggregated: &mut Aggregated, order: &[FunctionId]) -> Vec<Function>
             line: row.line,
             self_samples: own[id],
             total_samples: graph.totals[id],
+            waiting_samples: waiting.as_ref().map(|waiting| waiting.own[id]),
+            total_waiting_samples: waiting.as_ref().map(|waiting| waiting.totals[id]),
             calls: row.count.from_others,
             recursive_calls: row.count.from_itself,
             calls_exact: !row.count.is_doubted,
@@ -144,14 +149,22 @@ fn stacks(
     line_indices: &FxHashMap<(FunctionId, Place), u32>,
 ) -> Vec<Stack> {
     let mut all = Vec::new();
-    for (stack, weight) in samples.by_stack() {
+    let mut weights: FxHashMap<(StackId, bool), u64> = FxHashMap::default();
+    for sample in &samples.list {
+        *weights.entry((sample.stack, sample.state == State::Waiting)).or_default() +=
+            sample.weight;
+    }
+    for ((stack, waiting), weight) in weights {
         let frames = samples.stacks.frames(stack).map(|frame| new_ids[frame.row]);
         let Some(frames) = frames.collect::<Option<Vec<_>>>() else { continue };
         let line_index = line_indices.get(&(frames[0], samples.stacks.innermost(stack).place));
-        all.push(Stack { frames, samples: weight, line_index: line_index.copied() });
+        all.push(Stack { frames, samples: weight, line_index: line_index.copied(), waiting });
     }
-    all.sort_unstable_by(|a, b| (&a.frames, a.line_index).cmp(&(&b.frames, b.line_index)));
-    let equal = all.chunk_by_mut(|a, b| (&a.frames, a.line_index) == (&b.frames, b.line_index));
+    fn key(stack: &Stack) -> (&[FunctionId], Option<u32>, bool) {
+        (&stack.frames, stack.line_index, stack.waiting)
+    }
+    all.sort_unstable_by(|a, b| key(a).cmp(&key(b)));
+    let equal = all.chunk_by_mut(|a, b| key(a) == key(b));
     let add_up = |equal: &mut [Stack]| {
         let samples = equal.iter().map(|stack| stack.samples).sum();
         Stack { samples, ..take(&mut equal[0]) }

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::aggregate::{self, CallGraph};
 use super::evidence::{
-    CallCount, Evidence, Findings, Header, Link, Location, Place, Proof, Row, Stated,
+    CallCount, Evidence, Findings, Header, Link, Location, Place, Proof, Row, Stated, add_counts,
 };
 use super::merge::{OTHER_OBJECT, add_totals, cannot_add, other_sampling};
 use super::{join, notes};
@@ -14,7 +14,7 @@ use crate::elf::names;
 use crate::error::{Error, Result};
 use crate::model::{
     Call, CallRole, Finding, Function, FunctionId, FunctionKind, Inclusive, LineSamples, Note,
-    NoteKind, Object, Origin, Profile, Sample, Samples, Task,
+    NoteKind, Object, Origin, Profile, Sample, Samples, State, Task,
 };
 
 pub fn evidence(profile: Profile) -> Evidence {
@@ -28,6 +28,11 @@ pub fn evidence(profile: Profile) -> Evidence {
     Evidence {
         header: Header {
             source: profile.source,
+            clock: profile.clock,
+            sampler: profile.sampler,
+            bucket_milliseconds: 0,
+            idle_samples: profile.idle_samples,
+            idle_functions: 0,
             seconds_per_sample: profile.seconds_per_sample,
             total_samples: profile.total_samples,
             omitted_functions: profile.omitted_functions,
@@ -51,6 +56,11 @@ pub fn evidence(profile: Profile) -> Evidence {
                 calls,
             }),
             processes: profile.processes,
+            threads: profile.threads,
+            total_waiting: functions
+                .iter()
+                .map(|function| function.total_waiting_samples)
+                .collect(),
         },
         rows: functions.into_iter().map(row).collect(),
     }
@@ -115,7 +125,8 @@ fn samples(profile: &Profile, has_stacks: bool) -> (Samples<Location>, Vec<Box<[
             let unplaced = |&row: &FunctionId| Location { row, place: Place::Unknown };
             let mut frames: Vec<_> = stack.frames.iter().map(unplaced).collect();
             frames[0] = location(frames[0].row, stack.line_index);
-            samples.add(&frames, stack.samples);
+            let state = if stack.waiting { State::Waiting } else { State::Running };
+            samples.add_in(state, &frames, stack.samples);
         }
     } else {
         for function in &profile.functions {
@@ -183,7 +194,8 @@ fn as_summand(mut part: Evidence, path: &Path) -> Result<Evidence> {
 }
 
 fn mismatch(sum: &Evidence, part: &Evidence) -> Option<String> {
-    let sampling = |at: &Evidence| (at.header.source, at.header.seconds_per_sample);
+    let sampling =
+        |at: &Evidence| (at.header.source, at.header.clock, at.header.seconds_per_sample);
     if let Some(cause) = other_sampling(sampling(sum), sampling(part)) {
         return Some(cause);
     }
@@ -211,6 +223,8 @@ fn append(mut sum: Evidence, part: Evidence, path: &Path) -> Result<Evidence> {
     // Only these are sure to be missing from the sum as well.
     header.omitted_functions = header.omitted_functions.min(more.omitted_functions);
     header.cpu_seconds = header.cpu_seconds.zip(more.cpu_seconds).map(|(a, b)| a + b);
+    header.idle_samples = add_counts(header.idle_samples, more.idle_samples);
+    header.sampler = header.sampler.filter(|&ours| Some(ours) == more.sampler);
     if header.command != more.command {
         header.command = None;
     }

@@ -52,8 +52,14 @@ impl AddressSpaces {
         }
     }
 
-    /// Unmapping is not reported, so a closed library stays until another takes its place.
+    /// perf does not report unmapping, so there a closed library stays until another takes its place.
     pub fn map(&mut self, pid: u32, addresses: Range<u64>, offset: u64, file: FileId) {
+        self.unmap(pid, addresses.clone());
+        let segments = &mut self.0.entry(pid).or_default().segments;
+        segments.insert(addresses.start, Segment { end: addresses.end, offset, file });
+    }
+
+    pub fn unmap(&mut self, pid: u32, addresses: Range<u64>) {
         let segments = &mut self.0.entry(pid).or_default().segments;
         let earlier =
             segments.range(..addresses.end).rev().take_while(|(_, old)| old.end > addresses.start);
@@ -69,7 +75,6 @@ impl AddressSpaces {
                 );
             }
         }
-        segments.insert(addresses.start, Segment { end: addresses.end, offset, file });
     }
 
     /// The file at `address`, and the offset in it.

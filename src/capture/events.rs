@@ -17,7 +17,10 @@ pub struct Event {
 #[derive(Debug, PartialEq)]
 pub enum EventKind {
     Sample(Box<Snapshot>),
+    /// The thread has waited for so many more ticks where it was last seen waiting.
+    StillWaiting(u64),
     Map(MappedCode),
+    Unmap(Range<u64>),
     /// With the thread's new name.
     Exec(String),
     Rename(String),
@@ -36,11 +39,27 @@ pub enum EventKind {
 /// A thread at one tick of its clock.
 #[derive(Debug, PartialEq)]
 pub struct Snapshot {
+    pub weight: Weight,
     pub in_kernel: bool,
     /// `None` once the thread has given up its user state.
     pub registers: Option<Registers>,
     /// From the stack pointer upward.
     pub stack: Vec<u8>,
+}
+
+/// How many ticks a snapshot stands for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Weight {
+    /// Of running, and of being `queued` for a CPU on the way.
+    Running {
+        ticks: u64,
+        queued: u64,
+    },
+    Blocked(u64),
+}
+
+impl Weight {
+    pub const ONE_TICK: Self = Self::Running { ticks: 1, queued: 0 };
 }
 
 #[derive(Clone, Debug, PartialEq)]

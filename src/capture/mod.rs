@@ -5,7 +5,9 @@ mod address_spaces;
 mod architecture;
 mod collector;
 mod events;
+mod map_line;
 mod perf_records;
+mod stack_effects;
 mod tally;
 mod tasks;
 #[cfg(test)]
@@ -14,5 +16,6 @@ mod unwinder;
 
 pub use architecture::Architecture;
 pub use collector::{Collector, FileId, MappedFiles};
-pub use events::{Event, FileIdentity, MappedCode};
+pub use events::{Event, EventKind, FileIdentity, MappedCode, Registers, Snapshot, Weight};
+pub use map_line::MapLine;
 pub use perf_records::PerfRecords;

@@ -10,7 +10,7 @@ use linux_perf_event_reader::{
 };
 
 use super::Architecture;
-use super::events::{Event, EventKind, FileIdentity, MappedCode, Registers, Snapshot};
+use super::events::{Event, EventKind, FileIdentity, MappedCode, Registers, Snapshot, Weight};
 use crate::elf::hexadecimal;
 
 /// Reads the records of an event that was opened with this format and `sample_id_all`.
@@ -99,6 +99,7 @@ impl PerfRecords {
     fn snapshot(&self, sample: &SampleRecord) -> Option<Snapshot> {
         let (room, filled) = sample.user_stack?;
         Some(Snapshot {
+            weight: Weight::ONE_TICK,
             in_kernel: sample.cpu_mode != CpuMode::User,
             registers: sample.user_regs.as_ref().and_then(|sampled| self.registers(sampled)),
             stack: room.as_slice().get(..usize::try_from(filled).ok()?)?.to_vec(),

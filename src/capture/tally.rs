@@ -4,7 +4,7 @@ use std::mem::take;
 
 use rustc_hash::FxHashMap;
 
-use crate::model::{Frame, Sample, StackId, StackTree};
+use crate::model::{Frame, Sample, SampleKey, StackTree};
 
 const FIRST_BUCKET_MILLISECONDS: u32 = 10;
 /// With more counters than this, time buckets are widened.
@@ -13,8 +13,7 @@ const MOST_COUNTERS: usize = 1 << 19;
 pub struct Tally {
     pub stacks: StackTree<Frame>,
     pub bucket_milliseconds: u32,
-    /// By stack, task, and the start of the bucket.
-    counters: FxHashMap<(StackId, u32, u32), u64>,
+    counters: FxHashMap<SampleKey, u64>,
     most_counters: usize,
 }
 
@@ -30,29 +29,31 @@ impl Default for Tally {
 }
 
 impl Tally {
-    /// `time` is in milliseconds from the start.
-    pub fn add(&mut self, frames: &[Frame], task: u32, time: u32) {
-        let Some(stack) = self.stacks.intern(frames) else { return };
-        self.count(Sample { stack, task, time, weight: 1 });
+    pub fn add(&mut self, sample: Sample) {
+        if sample.weight > 0 {
+            self.count(sample);
+        }
         // Once one bucket holds the whole run, only its many stacks and tasks are to blame.
-        while self.counters.len() > self.most_counters && self.bucket_milliseconds <= time / 2 {
+        while self.counters.len() > self.most_counters
+            && self.bucket_milliseconds <= sample.time / 2
+        {
             self.bucket_milliseconds *= 2;
-            for ((stack, task, time), weight) in take(&mut self.counters) {
-                self.count(Sample { stack, task, time, weight });
+            for (key, weight) in take(&mut self.counters) {
+                self.count(Sample::new(key, weight));
             }
         }
     }
 
-    fn count(&mut self, Sample { stack, task, time, weight }: Sample) {
-        let bucket = time - time % self.bucket_milliseconds;
-        *self.counters.entry((stack, task, bucket)).or_default() += weight;
+    fn count(&mut self, sample: Sample) {
+        let time = sample.time - sample.time % self.bucket_milliseconds;
+        *self.counters.entry(Sample { time, ..sample }.key()).or_default() += sample.weight;
     }
 
     /// Sorted by stack, task and time.
     pub fn samples(&self) -> Vec<Sample> {
-        let sample = |(&(stack, task, time), &weight)| Sample { stack, task, time, weight };
-        let mut samples: Vec<_> = self.counters.iter().map(sample).collect();
-        samples.sort_unstable_by_key(|sample| (sample.stack, sample.task, sample.time));
+        let mut samples: Vec<_> =
+            self.counters.iter().map(|(&key, &weight)| Sample::new(key, weight)).collect();
+        samples.sort_unstable_by_key(Sample::key);
         samples
     }
 }
@@ -65,7 +66,9 @@ mod tests {
     fn buckets_widen_as_the_run_grows_and_no_sample_is_lost() {
         let mut tally = Tally { most_counters: 100, ..Tally::default() };
         for time in 0..100_000 {
-            tally.add(&[Frame::Native { object: 0, address: u64::from(time % 3) }], 0, time);
+            let frame = Frame::Native { object: 0, address: u64::from(time % 3) };
+            let stack = tally.stacks.push(None, frame);
+            tally.add(Sample::new((stack, 0, time, Default::default()), 1));
         }
         let samples = tally.samples();
         assert_eq!((tally.bucket_milliseconds, samples.len()), (5120, 60));

@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use flate2::read::GzDecoder;
 use serde::Deserialize;
 
-use super::events::{EventKind, Registers, Snapshot};
 use super::*;
 use crate::elf::{Binary, Finder, Store};
 use crate::model::{Frame, Task};
@@ -66,6 +65,7 @@ impl Trace {
             values: std::array::from_fn(|number| step.registers.get(number).copied()),
         };
         Box::new(Snapshot {
+            weight: Weight::ONE_TICK,
             in_kernel: false,
             registers: Some(registers),
             stack: step.stack.clone(),
@@ -215,7 +215,7 @@ fn the_kernel_is_a_frame_inside_the_code_that_entered_it() {
     let trace = Trace::read("aarch64");
     let step = trace.deepest_step();
     let snapshot = Snapshot { in_kernel: true, ..*trace.snapshot(step) };
-    let exiting = Snapshot { in_kernel: true, registers: None, stack: Vec::new() };
+    let exiting = Snapshot { in_kernel: true, registers: None, ..*trace.snapshot(step) };
     let collected =
         collect(&trace, [snapshot, exiting].map(|at| (7, 7, EventKind::Sample(at.into()))));
     // Readers step back from every frame but the first.

@@ -1,16 +1,18 @@
 //! Walks a copied stack by `.eh_frame`, or where that has nothing by `.debug_frame`.
 //!
 //! It follows every register and evaluates expressions, because signal frames, PLTs, ld.so's
-//! resolver and realigned stacks need that. It never falls back on frame pointers: a guess could
-//! name a wrong caller, where a cut stack is counted and reported.
+//! resolver and realigned stacks need that. Without unwind data it follows the code to its return.
+//! It never falls back on frame pointers: a guess could name a wrong caller, where a cut stack is
+//! counted and reported.
 
 use gimli::{
     CfaRule, Encoding, EvaluationResult, Expression, Location, Reader, Register, RegisterRule,
-    UnwindContext, UnwindExpression, Value,
+    UnwindContext, UnwindExpression, Value, X86_64,
 };
 use rustc_hash::FxHashMap;
 
 use super::events::{Registers, Snapshot};
+use super::stack_effects::{self, Effects};
 use super::{Architecture, FileId};
 use crate::elf::{Binary, Transfer};
 
@@ -63,6 +65,8 @@ impl<'s> Cursor<'s> {
 pub enum Unwound {
     /// The cursor is now at the caller.
     Caller,
+    /// The same, by the code alone. It holds if it follows a call, and unwind data goes on from it.
+    LikelyCaller,
     Outermost,
     /// There is a caller, but it cannot be found.
     Cut,
@@ -81,6 +85,8 @@ pub struct Unwinder {
     context: Box<UnwindContext<usize>>,
     known: FxHashMap<(FileId, u64), Option<Rules>>,
     planted: FxHashMap<(FileId, u64), bool>,
+    ways_out: FxHashMap<(FileId, u64), Option<Effects>>,
+    frame_sizes: FxHashMap<(FileId, u64), Option<u64>>,
 }
 
 impl Unwinder {
@@ -120,8 +126,26 @@ impl Unwinder {
             .or_insert_with(|| rules_at(&mut self.context, architecture, binary, address));
         let Some(rules) = rules else {
             let is_entry_code = address.wrapping_sub(binary.file.header.e_entry) < ENTRY_CODE_BYTES;
-            return if is_entry_code { Unwound::Outermost } else { Unwound::Cut };
+            if is_entry_code {
+                return Unwound::Outermost;
+            }
+            let way_out = self.ways_out.entry((file, address));
+            return leave_by(
+                way_out.or_insert_with(|| way_out_of(cursor, binary, address)),
+                cursor,
+            );
         };
+        // Of a thread that waits, the kernel shows only the stack pointer.
+        if let CfaRule::RegisterAndOffset { register: X86_64::RBP, .. } = rules.cfa
+            && architecture == Architecture::X86_64
+            && cursor.register(X86_64::RBP).is_none()
+        {
+            let size = self.frame_sizes.entry((file, address));
+            let size = *size.or_insert_with(|| stack_effects::below_frame_pointer(binary, address));
+            let top =
+                cursor.register(X86_64::RSP).zip(size).map(|(top, size)| top.wrapping_add(size));
+            cursor.set_register(X86_64::RBP, top);
+        }
         if rules.registers.contains(&(architecture.return_address(), RegisterRule::Undefined)) {
             return Unwound::Outermost;
         }
@@ -133,6 +157,33 @@ impl Unwinder {
             }
             None => Unwound::Cut,
         }
+    }
+}
+
+/// Whether a call, or the kernel's way into a signal handler, leaves this return address.
+pub fn can_return_to(binary: &Binary, address: u64) -> bool {
+    binary.machine_code().is_some_and(|code| code.may_follow_call(address))
+        || binary.unwind().is_signal_return(address)
+}
+
+fn way_out_of(cursor: &Cursor, binary: &Binary, address: u64) -> Option<Effects> {
+    let next = address + u64::from(!cursor.is_interrupted);
+    let is_x86 = cursor.registers.architecture == Architecture::X86_64;
+    is_x86.then(|| Effects::until_return(binary, next)).flatten()
+}
+
+fn leave_by(way_out: &Option<Effects>, cursor: &mut Cursor) -> Unwound {
+    let Some(effects) = way_out else { return Unwound::Cut };
+    let values = effects.apply(cursor.registers.values, |address| cursor.read(address));
+    let (before, after) = (cursor.register(X86_64::RSP), values[usize::from(X86_64::RSP.0)]);
+    match after.and_then(|top| Some((top, cursor.read(top)?))) {
+        Some((top, pc)) if after >= before => {
+            cursor.registers = Registers { pc, values, ..cursor.registers };
+            cursor.set_register(X86_64::RSP, Some(top + 8));
+            cursor.is_interrupted = false;
+            Unwound::LikelyCaller
+        }
+        _ => Unwound::Cut,
     }
 }
 
@@ -238,7 +289,7 @@ fn evaluate(cursor: &Cursor, expression: Expression<impl Reader>, cfa: Option<u6
         state = match state.ok()? {
             EvaluationResult::Complete => break,
             // On x86-64 this column is the instruction pointer, which a PLT's rule depends on.
-            EvaluationResult::RequiresRegister { register: gimli::X86_64::RA, .. }
+            EvaluationResult::RequiresRegister { register: X86_64::RA, .. }
                 if cursor.registers.architecture == Architecture::X86_64 =>
             {
                 evaluation.resume_with_register(Value::Generic(cursor.pc()))

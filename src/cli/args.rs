@@ -1,7 +1,9 @@
 //! The flags. `--help`, the man pages and the shell completions are all made from these.
 
 use std::ffi::OsString;
+use std::ops::{Range, RangeInclusive};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum, ValueHint, value_parser};
@@ -12,16 +14,23 @@ use crate::load::{DEFAULT_RECORDING, Request};
 use crate::report::Format;
 
 const USAGE: &str = "\
-soprof [OPTIONS] [RECORDING]...            a folder from `soprof record`, or a JSON report
+soprof [OPTIONS] [RECORDING]...            a recording folder, or a JSON report
        soprof [OPTIONS] SHOBJ [PROFDATA]...       LD_PROFILE data, as sprof
        soprof [OPTIONS] EXECUTABLE [gmon.out]...  as gprof
        soprof [OPTIONS] [EXECUTABLE] CPU.prof...  gperftools
-       soprof record|annotate|diff ...";
+       soprof run|record|annotate|diff ...";
+
+const RUN_USAGE: &str = "\
+soprof run [OPTIONS] -- COMMAND...
+       soprof run [OPTIONS] --pid PID [--duration SECONDS]";
+
+const FREQUENCIES: RangeInclusive<i64> = 1..=100_000;
 
 const AFTER_HELP: &str = "\
 Examples:
-  soprof record -- ./prog && soprof        count the calls in the program's library
-  soprof record --stacks -- ./prog         sample stacks in all libraries
+  soprof run -- ./prog                     measure where its time goes
+  soprof run --wall -- ./prog              the same, with the time that it waits
+  soprof run --pid 1234 --duration 10      sample a process that is running
   soprof -o report.html                    browse the last recording
 
 Exit status: 0 done, 1 failed, 2 wrong usage, 3 diff over its threshold.";
@@ -53,7 +62,9 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Run a command and record where its time goes
+    /// Run a command, or join a process, and measure where its time goes
+    Run(RunArgs),
+    /// Run a command under ld.so's profiler, or sample its stacks
     Record(RecordArgs),
     /// Show the hottest functions' source, with samples beside the lines
     Annotate(AnnotateArgs),
@@ -145,6 +156,14 @@ pub struct SelectionArgs {
     #[arg(long, value_name = "REGEX", help_heading = "Narrowing")]
     hide: Vec<Regex>,
 
+    /// Keep only the threads whose name or ID matches; may be repeated
+    #[arg(long, value_name = "REGEX", help_heading = "Narrowing")]
+    thread: Vec<Regex>,
+
+    /// Keep only these seconds from the start; either end may be left out
+    #[arg(long, value_name = "FROM..TO", help_heading = "Narrowing", value_parser = time_range)]
+    time: Option<Range<f64>>,
+
     /// Keep only the first N functions
     #[arg(long, value_name = "N", help_heading = "Narrowing", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
     top: Option<usize>,
@@ -163,6 +182,57 @@ pub struct SelectionArgs {
 }
 
 #[derive(Args)]
+#[command(override_usage = RUN_USAGE)]
+pub struct RunArgs {
+    /// Count the calls of every function in this library; may be repeated, and may name the program
+    /// (default: the program's libraries that are not the system's)
+    #[arg(long, value_name = "LIB")]
+    pub library: Vec<OsString>,
+
+    /// Measure time only, and change no code
+    #[arg(long)]
+    pub no_count: bool,
+
+    /// Sample threads that wait, too
+    #[arg(long)]
+    pub wall: bool,
+
+    /// Who takes the samples
+    #[arg(long, default_value = "auto")]
+    pub sampler: SamplerChoice,
+
+    /// Samples per second (default: 1000 with perf, else 250)
+    #[arg(long, value_name = "HZ", value_parser = value_parser!(u32).range(FREQUENCIES))]
+    pub frequency: Option<u32>,
+
+    /// Sample this running process, until it ends or you press Ctrl-C
+    #[arg(long, conflicts_with = "command", value_parser = value_parser!(u32).range(1..=i64::from(i32::MAX)))]
+    pub pid: Option<u32>,
+
+    /// With --pid: stop after this long
+    #[arg(long, value_name = "SECONDS", conflicts_with = "command", value_parser = seconds)]
+    pub duration: Option<Duration>,
+
+    /// The recording folder; an earlier recording there moves to DIR.old
+    #[arg(short, long, value_name = "DIR", default_value = DEFAULT_RECORDING, value_hint = ValueHint::DirPath)]
+    pub output: PathBuf,
+
+    /// The command to run
+    #[arg(required_unless_present = "pid", trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum SamplerChoice {
+    /// perf where it is allowed and will do, else the portable one
+    Auto,
+    /// The kernel, by perf_event_open
+    Perf,
+    /// soprof itself, by ptrace; it needs no privileges
+    Portable,
+}
+
+#[derive(Args)]
 pub struct RecordArgs {
     /// The library whose calls to count: a soname, a path, or just `z` (default: the program's one
     /// library that is not the system's)
@@ -177,9 +247,9 @@ pub struct RecordArgs {
     #[arg(long)]
     pub stacks: bool,
 
-    /// Samples per second of CPU time
-    #[arg(long, value_name = "HZ", requires = "stacks", default_value_t = 1000, value_parser = value_parser!(u32).range(1..=100_000))]
-    pub frequency: u32,
+    /// Samples per second of CPU time (default: 1000, or 250 where perf is forbidden)
+    #[arg(long, value_name = "HZ", requires = "stacks", value_parser = value_parser!(u32).range(FREQUENCIES))]
+    pub frequency: Option<u32>,
 
     /// The recording folder; an earlier recording there moves to DIR.old
     #[arg(short, long, value_name = "DIR", default_value = DEFAULT_RECORDING, value_hint = ValueHint::DirPath)]
@@ -246,8 +316,9 @@ enum NameStyle {
 
 impl SelectionArgs {
     pub fn into_request(self) -> Request {
-        let Self { library, focus, hide, top, debug_dir, sysroot, debuginfod } = self;
-        let narrowing = Narrowing { libraries: library, focus, hide, top };
+        let Self { library, focus, hide, thread, time, top, debug_dir, sysroot, debuginfod } = self;
+        let narrowing =
+            Narrowing { libraries: library, focus, hide, threads: thread, seconds: time, top };
         let options = Options { narrowing, ..Options::default() };
         Request { inputs: Vec::new(), debug_dirs: debug_dir, sysroot, debuginfod, options }
     }
@@ -278,4 +349,20 @@ fn percentage(text: &str) -> Result<f64, &'static str> {
     number
         .filter(|number| (0.0..f64::INFINITY).contains(number))
         .ok_or("expected a number such as 5 or 2.5")
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let number = text.strip_suffix('s').unwrap_or(text).parse().ok();
+    (number.and_then(|number| Duration::try_from_secs_f64(number).ok()))
+        .ok_or("expected seconds, such as 10 or 0.5")
+}
+
+fn time_range(text: &str) -> Result<Range<f64>, &'static str> {
+    let (from, to) = text.split_once("..").ok_or("expected FROM..TO, such as 1.5..3 or 10..")?;
+    let end = |text: &str, open| match text {
+        "" => Ok(open),
+        _ => seconds(text).map(|time| time.as_secs_f64()),
+    };
+    let range = end(from, 0.0)?..end(to, f64::INFINITY)?;
+    if range.is_empty() { Err("FROM must be less than TO") } else { Ok(range) }
 }

@@ -1,23 +1,17 @@
-//! What each command does. Each returns its exit status.
+//! The commands that report. Each returns its exit status.
 
-use std::ffi::OsString;
-use std::io::{self, IsTerminal};
 use std::path::Path;
 
-use super::args::{AnnotateArgs, DiffArgs, DiffFormat, RecordArgs, ReportArgs};
+use super::args::{AnnotateArgs, DiffArgs, DiffFormat, ReportArgs};
 use super::console::Console;
 use super::output::Output;
 use crate::analysis::{self, Lines, Listings};
-use crate::english::count;
 use crate::error::{Error, Result};
-use crate::escape::shell_word;
-use crate::load::{self, DEFAULT_RECORDING, Observer, Request};
+use crate::load::{self, Observer, Request};
 use crate::model::{Diff, Inclusive, TotalChange};
-use crate::record::{self, Mode};
 use crate::report::{self, Format, Style};
 
 const OVER_THRESHOLD: u8 = 3;
-const ROWS_AFTER_RECORDING: usize = 5;
 
 pub fn report(args: ReportArgs, console: &Console) -> Result<u8> {
     let path = args.profile.output.clone();
@@ -124,12 +118,16 @@ pub fn diff(args: DiffArgs, console: &Console) -> Result<u8> {
     let output =
         if args.format.is_some() { output } else { output.only(&[Format::Text, Format::Json])? };
     let mut request = args.selection.into_request();
-    let narrowing = std::mem::take(&mut request.options.narrowing);
+    let mut narrowing = std::mem::take(&mut request.options.narrowing);
+    // A profile no longer has its threads and times, so they are selected as it is made.
+    request.options.narrowing.threads = std::mem::take(&mut narrowing.threads);
+    request.options.narrowing.seconds = narrowing.seconds.take();
+    let is_narrowed = narrowing.selects_samples() || request.options.narrowing.selects_samples();
     // As in a JSON report, so that clones fold the same way on both sides.
     request.options.locations = true;
     let [old, new] =
         paths.map(|path| load::load(&Request { inputs: vec![path], ..request.clone() }, console));
-    let diff = analysis::diff(old?, new?, &narrowing)?;
+    let diff = analysis::diff(old?, new?, &narrowing, is_narrowed)?;
     console.end_progress();
     let is_read = output.write(|out| match is_json {
         true => report::write_json(&diff, out),
@@ -144,7 +142,7 @@ pub fn diff(args: DiffArgs, console: &Console) -> Result<u8> {
         change.change_percent.is_none_or(|percent| percent > limit) && !change.within_noise
     };
     // Work can leave the code that is sampled. Under narrowing, the rest is not the question.
-    let command = diff.command.as_ref().filter(|_| !narrowing.selects_samples());
+    let command = diff.command.as_ref().filter(|_| !is_narrowed);
     let totals = [(diff.what.label(), Some(&diff.sampled)), (Diff::COMMAND_LABEL, command)];
     for (label, change) in totals {
         if let Some(change) = change.filter(|change| grew(change)) {
@@ -156,86 +154,4 @@ pub fn diff(args: DiffArgs, console: &Console) -> Result<u8> {
         }
     }
     Ok(0)
-}
-
-pub fn record(args: RecordArgs, console: &Console) -> Result<u8> {
-    let RecordArgs { library, loaded_as, stacks, frequency, output, command } = args;
-    let names = library.iter().map(|library| library.to_string_lossy().into_owned());
-    let (mode, narrowed_to) = match stacks {
-        true => (Mode::Stacks { frequency }, names.collect()),
-        false => (Mode::Calls { library: only_library(library)?, loaded_as }, Vec::new()),
-    };
-    let outcome = record::record(&command, &mode, &output)?;
-    outcome.remarks.iter().for_each(|remark| console.remark(remark));
-    let summary = outcome.part.and_then(|part| match outcome.rank {
-        // One table for a job is enough.
-        Some(1..) => Ok(()),
-        _ => summarise(&part, &outcome.top, narrowed_to, outcome.rank.is_some(), console),
-    });
-    if let Err(error) = &summary {
-        console.error(error);
-    }
-    Ok(if outcome.status != 0 { outcome.status } else { summary.is_err().into() })
-}
-
-fn only_library(mut libraries: Vec<OsString>) -> Result<Option<OsString>> {
-    libraries.dedup();
-    if libraries.len() > 1 {
-        return Err(Error::new("--library is given more than once, and ld.so profiles only one")
-            .advise("Record each by itself, or all at once with --stacks."));
-    }
-    Ok(libraries.pop())
-}
-
-/// The top rows of a new recording, and what to type next.
-fn summarise(
-    part: &Path,
-    folder: &Path,
-    libraries: Vec<String>,
-    is_job: bool,
-    console: &Console,
-) -> Result<()> {
-    let mut request = Request { inputs: vec![part.to_owned()], ..Request::default() };
-    request.options.narrowing.libraries.clone_from(&libraries);
-    let profile = match load::load(&request, console) {
-        // The recording is sound even if that library is not in it.
-        Err(error) if !libraries.is_empty() => {
-            console.remark(&error.to_string());
-            return summarise(part, folder, Vec::new(), is_job, console);
-        }
-        profile => profile?,
-    };
-    let seconds = profile.seconds(profile.total_samples as f64);
-    let what = match (profile.inclusive, profile.objects.first()) {
-        (Inclusive::Estimated, Some(library)) => format!(" of {}", library.path),
-        _ => String::new(),
-    };
-    console.remark(&format!(
-        "Recorded {} ({seconds:.2} s){what} in {}.",
-        count(profile.total_samples, "sample"),
-        part.display()
-    ));
-    if !profile.functions.is_empty() {
-        let colour = super::output::colour_is_allowed() && io::stderr().is_terminal();
-        let _ = report::write_top_rows(&profile, ROWS_AFTER_RECORDING, colour, &mut io::stderr());
-    }
-    console.notes(&profile.notes);
-    let mut next = String::from("soprof");
-    if is_job {
-        next += " --per-process";
-    }
-    for library in libraries {
-        next += &format!(" --library {}", shell_word(library));
-    }
-    if folder != Path::new(DEFAULT_RECORDING) {
-        // Alone, it could pass for an option or a subcommand.
-        let name = folder.to_string_lossy();
-        let is_keyword = name.starts_with('-') || ["record", "annotate", "diff"].contains(&&*name);
-        next +=
-            &format!(" {}", shell_word(Path::new(if is_keyword { "." } else { "" }).join(folder)));
-    }
-    console.remark(&format!(
-        "Next: `{next}` for the whole report, or `{next} -o report.html` to browse it."
-    ));
-    Ok(())
 }

@@ -5,8 +5,11 @@ mod commands;
 mod console;
 mod generate;
 mod output;
+mod recording;
 mod signals;
 
+use std::ffi::OsString;
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -16,12 +19,13 @@ use console::Console;
 
 /// Runs the `soprof` command.
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::parse_from(words());
     let console = Console::new(cli.verbose);
     signals::explain_shrinking_files();
     let outcome = match (cli.command, cli.generate) {
         (_, Some(folder)) => generate::write_all(&folder).map(|()| 0),
-        (Some(Command::Record(args)), _) => commands::record(args, &console),
+        (Some(Command::Run(args)), _) => recording::run(args, &console),
+        (Some(Command::Record(args)), _) => recording::record(args, &console),
         (Some(Command::Annotate(args)), _) => commands::annotate(args, &console),
         (Some(Command::Diff(args)), _) => commands::diff(args, &console),
         (None, _) => commands::report(cli.report, &console),
@@ -30,4 +34,18 @@ pub fn main() -> ExitCode {
         console.error(&error);
         1
     }))
+}
+
+/// A file called `run` is an input, unless `--` or `--pid` follows. No option may come before a
+/// subcommand, so one that has no effect is put there.
+fn words() -> Vec<OsString> {
+    let mut words: Vec<_> = std::env::args_os().collect();
+    let is_of_run = |word: &OsString| word == "--" || word.as_encoded_bytes().starts_with(b"--pid");
+    if words.get(1).is_some_and(|word| word == "run")
+        && Path::new("run").exists()
+        && !words.iter().any(is_of_run)
+    {
+        words.insert(1, "--brief".into());
+    }
+    words
 }

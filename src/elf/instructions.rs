@@ -153,7 +153,7 @@ pub fn short_jumps(bytes: &[u8], target: u8) -> impl Iterator<Item = usize> {
         .map(|(offset, _)| offset)
 }
 
-fn x86_decoder(isa: Isa, bytes: &[u8], address: u64) -> Decoder<'_> {
+pub fn x86_decoder(isa: Isa, bytes: &[u8], address: u64) -> Decoder<'_> {
     let bits = if isa == Isa::I386 { 32 } else { 64 };
     Decoder::with_ip(bits, bytes, address, DecoderOptions::NONE)
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::thread::Scope;
 
 use super::file::ElfFile;
-use super::instructions::{self, Addressing, Instruction, Isa};
+use super::instructions::{self, Addressing, Instruction, Isa, Transfer};
 use super::scan::RunningScan;
 use crate::bytes::Bytes;
 
@@ -39,6 +39,28 @@ impl<'b, 'a> MachineCode<'b, 'a> {
     pub fn apparent_call(self, address: u64) -> Option<u64> {
         let before = self.file.bytes_in(address.checked_sub(5)?..address);
         instructions::apparent_call(self.isa, before, address)
+    }
+
+    /// Whether the bytes before `address` can be read as a call of any kind.
+    pub fn may_follow_call(self, address: u64) -> bool {
+        const LONGEST_CALL: u64 = 8;
+        let lengths = if self.isa == Isa::Aarch64 { 4..=4 } else { 2..=LONGEST_CALL };
+        lengths.filter_map(|length| address.checked_sub(length)).any(|start| {
+            let mut is_call = false;
+            self.decode(start..address, |instruction| {
+                is_call |= instruction.end() == address
+                    && matches!(instruction.transfer, Transfer::Call(_));
+            });
+            is_call
+        })
+    }
+
+    /// The x86-64 instruction at `address`, in full.
+    pub fn x86_at(self, address: u64) -> Option<iced_x86::Instruction> {
+        const LONGEST: u64 = 15;
+        let bytes = self.file.bytes_in(address..address.saturating_add(LONGEST));
+        let instruction = instructions::x86_decoder(self.isa, bytes, address).decode();
+        (self.isa == Isa::X86_64 && !instruction.is_invalid()).then_some(instruction)
     }
 
     /// Whether the branch that a scan found at `site` is a direct call, if it is one at all.

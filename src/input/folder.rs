@@ -13,7 +13,8 @@ use super::{InputError, ld_profile, stacks};
 use crate::bytes::Bytes;
 use crate::error::{Error, Result};
 use crate::model::{
-    Addresses, CpuTime, Finding, Mapping, Obstacles, RecordedObject, Recording, Scope, Source, Task,
+    Addresses, Clock, CpuTime, CutPlace, Finding, Mapping, Obstacles, RecordedObject, Recording,
+    Sampler, Scope, Source, Task,
 };
 
 pub const MANIFEST: &str = "manifest.json";
@@ -53,6 +54,7 @@ pub struct Manifest {
 pub enum Recorded {
     LdProfile(CountedCalls),
     Stacks(SampledStacks),
+    Run(SampledStacks),
     Ranks { job: String },
 }
 
@@ -70,10 +72,16 @@ pub struct CountedCalls {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SampledStacks {
     pub data: String,
+    #[serde(default)]
+    pub sampler: Sampler,
+    #[serde(default)]
+    pub clock: Clock,
     pub frequency: u32,
     pub kernel: bool,
     pub lost_samples: u64,
     pub cut_samples: u64,
+    #[serde(default)]
+    pub cut_places: Vec<CutPlace>,
     #[serde(flatten)]
     pub obstacles: Obstacles,
     #[serde(default)]
@@ -176,7 +184,8 @@ pub fn owns(file: &Path) -> bool {
     let folder = file.with_file_name("");
     let is_data = |manifest: Manifest| match manifest.recorded {
         Recorded::LdProfile(CountedCalls { data, .. })
-        | Recorded::Stacks(SampledStacks { data, .. }) => file.ends_with(data),
+        | Recorded::Stacks(SampledStacks { data, .. })
+        | Recorded::Run(SampledStacks { data, .. }) => file.ends_with(data),
         Recorded::Ranks { .. } => false,
     };
     is_recording(&folder)
@@ -215,11 +224,14 @@ pub fn read_part(part: &Path) -> Result<Recording> {
             return Err(damaged("it does not name one library"));
         }
         Recorded::LdProfile(counted) => read_calls(counted, &within(part, &counted.data)?)?,
-        Recorded::Stacks(sampled) if sampled.frequency > 0 => {
+        Recorded::Stacks(sampled) | Recorded::Run(sampled) if sampled.frequency > 0 => {
             read_stacks(sampled, &within(part, &sampled.data)?, manifest.objects.len())?
         }
         _ => return Err(damaged("it describes no data")),
     };
+    if let Recorded::Run(_) = manifest.recorded {
+        recording.source = Source::Run;
+    }
     // Ranks share their copies.
     let top =
         if is_rank(part) && !part.join(OBJECTS).exists() { part.join("..") } else { part.into() };
@@ -229,7 +241,7 @@ pub fn read_part(part: &Path) -> Result<Recording> {
         recording.objects.push(object.into_object(copy));
     }
     // ld.so's file is written by the program itself, and so is whole even then.
-    if manifest.cpu.is_none() && matches!(manifest.recorded, Recorded::Stacks(_)) {
+    if manifest.cpu.is_none() && recording.sampler.is_some() {
         recording.findings.push(Finding::Unfinished);
     }
     if !manifest.other_builds.is_empty() {
@@ -263,7 +275,13 @@ fn read_stacks(sampled: &SampledStacks, path: &Path, objects: usize) -> Result<R
         .map_err(|error| error.at(path))?;
     recording.lost_samples = sampled.lost_samples;
     recording.cut_samples = sampled.cut_samples;
+    recording
+        .cut_places
+        .extend(sampled.cut_places.iter().filter(|at| (at.object as usize) < objects));
     recording.obstacles = sampled.obstacles;
+    recording.sampler = Some(sampled.sampler);
+    recording.clock = sampled.clock;
+    recording.bucket_milliseconds = sampled.bucket_milliseconds;
     Ok(recording)
 }
 

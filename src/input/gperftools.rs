@@ -16,6 +16,7 @@ use rustc_hash::FxHashMap;
 
 use super::InputError;
 use crate::bytes::Layout;
+use crate::capture::MapLine;
 use crate::model::{
     Addresses, Finding, Frame, MAX_STACK_DEPTH, Mapping, RecordedObject, Recording, Scope, Source,
 };
@@ -121,7 +122,7 @@ fn read_stacks(mut bytes: &[u8], layout: Layout) -> Result<(Vec<RawStack>, &[u8]
     Ok((stacks, &[]))
 }
 
-struct MapLine {
+struct Mapped {
     addresses: Range<u64>,
     object: RecordedObject,
     offset: u64,
@@ -129,7 +130,7 @@ struct MapLine {
 }
 
 /// The executable mappings, in the order of the text.
-fn parse_maps(text: &[u8]) -> Vec<MapLine> {
+fn parse_maps(text: &[u8]) -> Vec<Mapped> {
     let mut build: &[u8] = b"$build";
     let mut lines = Vec::new();
     for line in text.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii) {
@@ -140,7 +141,7 @@ fn parse_maps(text: &[u8]) -> Vec<MapLine> {
     }
     // A loader maps a file once for each segment. A lone mapping shows nothing of its layout.
     for same_file in lines.chunk_by_mut(|a, b| a.object.path == b.object.path) {
-        if let [MapLine { object: RecordedObject { mapping: Some(lone), .. }, .. }] = same_file {
+        if let [Mapped { object: RecordedObject { mapping: Some(lone), .. }, .. }] = same_file {
             lone.offsets = None;
         }
     }
@@ -148,28 +149,14 @@ fn parse_maps(text: &[u8]) -> Vec<MapLine> {
     lines
 }
 
-fn parse_map_line(mut line: &[u8], build: &[u8]) -> Option<MapLine> {
-    let mut field = || {
-        let (field, rest) = line.split_at(memchr::memchr(b' ', line).unwrap_or(line.len()));
-        line = rest.trim_ascii_start();
-        str::from_utf8(field).ok()
-    };
-    let (range, permissions, offset, _device, inode) =
-        (field()?, field()?, field()?, field()?, field()?);
-    let number = |text| u64::from_str_radix(text, 16).ok();
-    let (start, end) = range.split_once('-')?;
-    let (addresses, offset) = (number(start)?..number(end)?, number(offset)?);
+fn parse_map_line(line: &[u8], build: &[u8]) -> Option<Mapped> {
+    let MapLine { addresses, is_code, offset, inode, path, is_deleted, .. } = MapLine::parse(line)?;
     let offsets = offset..offset.checked_add(addresses.end.checked_sub(addresses.start)?)?;
-    let without_remark = line.strip_suffix(b" (deleted)");
-    let mut path = without_remark.unwrap_or(line).to_vec();
+    let mut path = path.to_vec();
     if let Some(at) = memchr::memmem::find(&path, b"$build") {
         path.splice(at..at + 6, build.iter().copied());
     }
-    let mapping = Mapping {
-        offsets: Some(offsets),
-        inode: inode.parse().ok()?,
-        deleted: without_remark.is_some(),
-    };
+    let mapping = Mapping { offsets: Some(offsets), inode, deleted: is_deleted };
     let object = RecordedObject {
         path: OsStr::from_bytes(&path).into(),
         addresses: Addresses::FileOffsets,
@@ -177,8 +164,8 @@ fn parse_map_line(mut line: &[u8], build: &[u8]) -> Option<MapLine> {
         ..RecordedObject::default()
     };
     // Memory that is no file has no name, or one that is none.
-    let is_named = !path.iter().all(|byte| b"/[] ".contains(byte)) && line != b"(deleted)";
-    is_named.then_some(MapLine { addresses, object, offset, is_code: permissions.contains('x') })
+    let is_named = !path.iter().all(|byte| b"/[] ".contains(byte)) && path != b"(deleted)";
+    is_named.then_some(Mapped { addresses, object, offset, is_code })
 }
 
 fn may_be_program(object: &RecordedObject) -> bool {
@@ -190,7 +177,7 @@ fn may_be_program(object: &RecordedObject) -> bool {
 }
 
 /// Turns run-time addresses into offsets in files. The program is the first object.
-fn add_samples(recording: &mut Recording, stacks: Vec<RawStack>, mut lines: Vec<MapLine>) {
+fn add_samples(recording: &mut Recording, stacks: Vec<RawStack>, mut lines: Vec<Mapped>) {
     lines.sort_by_key(|line| line.addresses.start);
     let unmapped = RecordedObject::named(RecordedObject::UNMAPPED);
     let mut indices = vec![None; lines.len() + 1];

@@ -83,6 +83,7 @@ fn check(profile: &Profile) -> Result<(), &'static str> {
         is_amount(profile.total_samples as f64)
             && calls.iter().all(|call| is_amount(call.samples) && is_amount(call.weight))
             && functions.iter().all(|function| is_amount(function.total_samples))
+            && functions.iter().all(|f| f.waiting_samples.unwrap_or(0) <= f.self_samples)
             && profile.cpu_seconds.is_none_or(is_amount)
             && functions.iter().filter_map(|f| f.cycle).all(|cycle| cycle > 0),
         "a figure is out of range",

@@ -1,12 +1,12 @@
-//! The stacks of `soprof record --stacks`: text, gzipped on disk, with one line for each.
+//! The stacks in a recording folder: text, gzipped on disk, with one line for each.
 //!
 //! ```text
 //! SAMPLES@TASK:TIME,SAMPLES@TASK:TIME,... OBJECT:ADDRESS OBJECT:ADDRESS ...
 //! ```
 //!
 //! TASK and OBJECT index the manifest's lists, TIME is in milliseconds, and ADDRESS is hexadecimal.
-//! The interrupted instruction comes first, and return addresses follow. Version 1 has neither
-//! tasks nor times, so there a line starts with SAMPLES alone.
+//! A `w` after TIME marks waiting. The interrupted instruction comes first, and return addresses
+//! follow. Version 1 has neither tasks nor times, so there a line starts with SAMPLES alone.
 
 use std::io::{self, BufWriter, Write};
 
@@ -14,14 +14,16 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 
 use super::InputError;
-use crate::model::{Bin, Frame, MAX_STACK_DEPTH, Sample, Samples, StackId, StackTree};
+use crate::model::{Bin, Frame, MAX_STACK_DEPTH, Sample, Samples, StackId, StackTree, State};
 
 /// `samples` must be sorted by stack.
 pub fn write(stacks: &StackTree<Frame>, samples: &[Sample], out: impl Write) -> io::Result<()> {
     let mut out = BufWriter::new(GzEncoder::new(out, Compression::new(3)));
     for same_stack in samples.chunk_by(|a, b| a.stack == b.stack) {
-        for (position, Sample { weight, task, time, .. }) in same_stack.iter().enumerate() {
-            write!(out, "{}{weight}@{task}:{time}", if position > 0 { "," } else { "" })?;
+        for (position, Sample { weight, task, time, state, .. }) in same_stack.iter().enumerate() {
+            let comma = if position > 0 { "," } else { "" };
+            let state = if *state == State::Waiting { "w" } else { "" };
+            write!(out, "{comma}{weight}@{task}:{time}{state}")?;
         }
         for frame in stacks.frames(same_stack[0].stack) {
             let (Frame::Native { object, address }
@@ -71,7 +73,9 @@ fn parse_sample(field: &str, stack: StackId, tasks: usize) -> Option<Sample> {
     let (weight, place) = field.split_once('@').unwrap_or((field, "0:0"));
     let (task, time) = place.split_once(':')?;
     let weight = weight.parse().ok().filter(|&weight| weight > 0)?;
-    Some(Sample { stack, task: parse_index(task, tasks)?, time: time.parse().ok()?, weight })
+    let (time, state) =
+        time.strip_suffix('w').map_or((time, State::Running), |at| (at, State::Waiting));
+    Some(Sample { stack, task: parse_index(task, tasks)?, time: time.parse().ok()?, state, weight })
 }
 
 fn parse_index(text: &str, length: usize) -> Option<u32> {

@@ -53,7 +53,7 @@ pub fn load(request: &Request, observer: &dyn Observer) -> Result<Profile> {
     let options = &request.options;
     refuse_mixture(&data)?;
 
-    let mut merger = Merger::new(options.per_process);
+    let mut merger = Merger::new(options.detail());
     let mut reports = Vec::new();
     for (done, file) in data.iter().enumerate() {
         observer.progress(done, data.len());

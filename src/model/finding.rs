@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::path::PathBuf;
 
-use super::{CpuTime, Source};
+use super::{Clock, CpuTime, Source};
 
 /// Some of a profile's samples.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,6 +33,8 @@ pub struct Rerun {
     /// What goes before `soprof`.
     pub launcher: Vec<String>,
     pub command: Option<Vec<String>>,
+    /// Whether it was `soprof run`.
+    pub is_run: bool,
 }
 
 /// The likely reason why samples fall short of the CPU time.
@@ -41,6 +43,7 @@ pub enum Shortfall {
     ExecuteOnly,
     TooFast,
     BriefTasks { tasks: u64, frequency: u64 },
+    BriefBursts { frequency: u64 },
     Unexplained,
 }
 
@@ -126,6 +129,16 @@ pub enum Finding {
     // Time is missing.
     CutStacks {
         share: Share,
+        /// The functions where most of them end.
+        ends: Vec<String>,
+    },
+    IdleThreads {
+        threads: u64,
+        seconds: f64,
+    },
+    /// `--time` asks for a range that the buckets are too wide for.
+    CoarseTimes {
+        bucket_seconds: f64,
     },
     FewSamples {
         samples: u64,
@@ -204,6 +217,7 @@ pub enum Finding {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Unlikeness {
     Recorders { old: Source, new: Source },
+    Clocks { old: Clock, new: Clock },
     InlinedRows,
     Narrowed,
 }
@@ -223,6 +237,8 @@ impl Finding {
             Self::CanFork | Self::SecondProfile => Kind::ForkedChild,
             Self::CanStartThreads => Kind::Threads,
             Self::CutStacks { .. } => Kind::CutStacks,
+            Self::CoarseTimes { .. } => Kind::CoarseTimes,
+            Self::IdleThreads { .. } => Kind::IdleThreads,
             Self::DebugData { .. } => Kind::DebugData,
             Self::EndsWithinNumber | Self::MapCutShort => Kind::Truncated,
             Self::FewSamples { .. } => Kind::FewSamples,
@@ -266,11 +282,13 @@ impl Finding {
 pub enum NoteKind {
     ArcTableFull,
     BinNearWrap,
+    CoarseTimes,
     CutStacks,
     DebugData,
     FewSamples,
     ForkedChild,
     HighFrequency,
+    IdleThreads,
     LoadedTwice,
     LostSamples,
     MissingObject,
@@ -298,11 +316,13 @@ impl NoteKind {
         match self {
             Self::ArcTableFull => "arc-table-full",
             Self::BinNearWrap => "bin-near-wrap",
+            Self::CoarseTimes => "coarse-times",
             Self::CutStacks => "cut-stacks",
             Self::DebugData => "debug-data",
             Self::FewSamples => "few-samples",
             Self::ForkedChild => "forked-child",
             Self::HighFrequency => "high-frequency",
+            Self::IdleThreads => "idle-threads",
             Self::LoadedTwice => "loaded-twice",
             Self::LostSamples => "lost-samples",
             Self::MissingObject => "missing-object",

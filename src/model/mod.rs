@@ -15,11 +15,11 @@ pub use finding::{Examples, Finding, NoteKind, Rerun, Share, Shortfall, UnknownC
 pub use graph::{CallIndex, apportion, fraction};
 pub use listing::{InstructionRow, Listing, Remark, SourceFile, SourceRow};
 pub use profile::{
-    Doubt, Function, FunctionId, FunctionKind, Inclusive, LineSamples, Note, Object, ProcessTotal,
-    Profile, SCHEMA, Source, Spread, Stack,
+    Clock, Doubt, Function, FunctionId, FunctionKind, Inclusive, LineSamples, Note, Object,
+    ProcessTotal, Profile, SCHEMA, Sampler, Source, Spread, Stack, ThreadTotal,
 };
 pub use recording::{
-    Addresses, Arc, Bin, CountSet, Counting, CpuTime, Frame, MAX_STACK_DEPTH, Mapping, Obstacles,
-    RecordedObject, Recording, Region, Scope, Task,
+    Addresses, Arc, Bin, CountSet, Counting, CpuTime, CutPlace, Frame, MAX_STACK_DEPTH, Mapping,
+    Obstacles, RecordedObject, Recording, Region, Scope, Task,
 };
-pub use samples::{Sample, Samples, StackId, StackTree};
+pub use samples::{Sample, SampleKey, Samples, StackId, StackTree, State};

@@ -20,7 +20,11 @@ pub struct Profile {
     pub(crate) schema: u32,
     /// The recorder.
     pub source: Source,
-    /// The CPU time that one sample stands for.
+    #[serde(default)]
+    pub(crate) clock: Clock,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) sampler: Option<Sampler>,
+    /// The time that one sample stands for. It is CPU time, unless `soprof run` had `--wall`.
     pub seconds_per_sample: f64,
     /// Every sample in the input: the functions' own samples plus the omitted ones.
     pub total_samples: u64,
@@ -29,6 +33,9 @@ pub struct Profile {
     pub omitted_samples: u64,
     #[serde(default)]
     pub(crate) omitted_functions: u64,
+    /// The waiting of idle threads, which is no part of `total_samples`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) idle_samples: Option<u64>,
     /// How time in callees was found.
     pub inclusive: Inclusive,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -45,6 +52,9 @@ pub struct Profile {
     pub notes: Vec<Note>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) stacks: Vec<Stack>,
+    /// Where the recorder tells them apart. Most samples first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) threads: Vec<ThreadTotal>,
     /// Filled in if the spread over the processes was asked for.
     #[serde(rename = "inputs", default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) processes: Vec<ProcessTotal>,
@@ -85,6 +95,8 @@ pub enum Source {
     Gperftools,
     /// `soprof record --stacks`.
     Stacks,
+    /// `soprof run`.
+    Run,
 }
 
 impl Source {
@@ -94,8 +106,39 @@ impl Source {
             Self::Gmon => "gmon.out data",
             Self::Gperftools => "gperftools data",
             Self::Stacks => "sampled stacks",
+            Self::Run => "data from `soprof run`",
         }
     }
+}
+
+/// Which time was sampled.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Clock {
+    #[default]
+    Cpu,
+    /// Each thread's running and waiting.
+    Wall,
+}
+
+impl Clock {
+    pub fn description(self) -> &'static str {
+        match self {
+            Self::Cpu => "CPU time",
+            Self::Wall => "wall time",
+        }
+    }
+}
+
+/// What took the stacks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Sampler {
+    /// The kernel, by `perf_event_open`.
+    #[default]
+    Perf,
+    /// soprof, by `ptrace`.
+    Portable,
 }
 
 /// How the time in a function's callees was found.
@@ -190,6 +233,12 @@ pub struct Function {
     pub self_samples: u64,
     /// Samples in it and in what it calls.
     pub total_samples: f64,
+    /// By the wall clock: the part of `self_samples` that was off the CPU.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) waiting_samples: Option<u64>,
+    /// The same for `total_samples`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) total_waiting_samples: Option<u64>,
     /// Counted calls from other functions, or `None` if none were counted.
     pub calls: Option<u64>,
     /// Counted calls from itself.
@@ -282,6 +331,20 @@ pub struct Stack {
     /// An index into the innermost function's `lines`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub line_index: Option<u32>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub waiting: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ThreadTotal {
+    pub pid: u32,
+    pub tid: u32,
+    pub name: Option<String>,
+    /// Those that were selected.
+    pub samples: u64,
+    /// By the wall clock: the part of them that was off the CPU.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub waiting_samples: Option<u64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Finding, Inclusive, Samples, Source};
+use super::{Clock, Finding, Inclusive, Sampler, Samples, Source};
 
 /// The deepest stack that an input may hold. Recorders stop at a few thousand frames.
 pub const MAX_STACK_DEPTH: usize = 1 << 16;
@@ -17,6 +17,10 @@ pub const MAX_STACK_DEPTH: usize = 1 << 16;
 pub struct Recording {
     pub source: Source,
     pub seconds_per_sample: f64,
+    pub clock: Clock,
+    pub sampler: Option<Sampler>,
+    /// The width of the widest time bucket, or 0 if samples have no times.
+    pub bucket_milliseconds: u32,
     pub scope: Scope,
     /// `Measured` if each sample comes with its callers.
     pub inclusive: Inclusive,
@@ -34,9 +38,19 @@ pub struct Recording {
     pub lost_samples: u64,
     /// Samples whose stack lacks its outer frames.
     pub cut_samples: u64,
+    /// Where most of those end.
+    pub cut_places: Vec<CutPlace>,
     pub obstacles: Obstacles,
     /// Whether it knows only the objects that were still loaded at the end.
     pub forgets_closed_objects: bool,
+}
+
+/// An instruction whose caller could not be found.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CutPlace {
+    pub object: u32,
+    pub address: u64,
+    pub samples: u64,
 }
 
 /// What a sampler met that can make it miss time.
@@ -57,6 +71,9 @@ impl Recording {
         Self {
             source,
             seconds_per_sample,
+            clock: Clock::Cpu,
+            sampler: None,
+            bucket_milliseconds: 0,
             scope,
             inclusive: Inclusive::Measured,
             objects: Vec::new(),
@@ -69,6 +86,7 @@ impl Recording {
             cpu: None,
             lost_samples: 0,
             cut_samples: 0,
+            cut_places: Vec::new(),
             obstacles: Obstacles::default(),
             forgets_closed_objects: false,
         }

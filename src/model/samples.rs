@@ -114,8 +114,30 @@ pub struct Sample {
     pub task: u32,
     /// Where its time bucket begins, in milliseconds from the start. 0 if times were not kept.
     pub time: u32,
+    pub state: State,
     /// How many ticks of the sampler it stands for.
     pub weight: u64,
+}
+
+/// What tells samples apart: stack, task, time and state.
+pub type SampleKey = (StackId, u32, u32, State);
+
+impl Sample {
+    pub fn new((stack, task, time, state): SampleKey, weight: u64) -> Self {
+        Self { stack, task, time, state, weight }
+    }
+
+    pub fn key(&self) -> SampleKey {
+        (self.stack, self.task, self.time, self.state)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum State {
+    #[default]
+    Running,
+    /// Off the CPU: blocked, or ready and waiting for one.
+    Waiting,
 }
 
 #[derive(Clone, Debug)]
@@ -133,15 +155,25 @@ impl<F> Default for Samples<F> {
 impl<F: Copy + Eq + Hash> Samples<F> {
     /// For a recorder that knows neither threads nor times.
     pub fn add(&mut self, frames: &[F], weight: u64) {
+        self.add_in(State::Running, frames, weight);
+    }
+
+    pub fn add_in(&mut self, state: State, frames: &[F], weight: u64) {
         if weight > 0
             && let Some(stack) = self.stacks.intern(frames)
         {
-            self.list.push(Sample { stack, task: 0, time: 0, weight });
+            self.list.push(Sample::new((stack, 0, 0, state), weight));
         }
     }
 
     pub fn total(&self) -> u64 {
         self.list.iter().fold(0, |total, sample| total.saturating_add(sample.weight))
+    }
+
+    /// Those in `state`.
+    pub fn only(&self, state: State) -> Self {
+        let list = self.list.iter().filter(|sample| sample.state == state).copied().collect();
+        Self { stacks: self.stacks.map(|frame| frame), list }
     }
 
     /// Each sample with its innermost frame.

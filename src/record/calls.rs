@@ -5,12 +5,13 @@ use std::fs;
 use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 
-use super::child::Program;
+use super::child::{A_WHILE, Child};
 use super::failures::{self, Aftermath};
 use super::folder::Folder;
 use super::library::{Library, is_same_file};
 use super::loads::{self, Load, Stamp};
 use super::place::SCRATCH;
+use super::program::Program;
 use super::{LEFT_RUNNING, Run};
 use crate::atomic;
 use crate::bytes::Bytes;
@@ -41,14 +42,17 @@ pub fn run(program: &Program, library: &Library, folder: &Folder) -> Result<Run>
     let mut variables =
         vec![("LD_PROFILE", library.name.clone()), ("LD_PROFILE_OUTPUT", whole(&output).into())];
     variables.extend(watch.iter().flatten().cloned());
-    let mut child = program.start(&variables)?;
-    let ended = loop {
+    let mut child = Child::hold(program, &variables, false)?;
+    child.release();
+    child.confirm_start()?;
+    let status = loop {
         folder.place.live.refresh();
-        if let Some(ended) = child.wait_briefly([].into_iter()) {
-            break ended;
+        child.wait(&[], A_WHILE);
+        if let Some(status) = child.status() {
+            break status;
         }
     };
-    manifest.cpu = ended.cpu;
+    manifest.cpu = child.cpu_time();
 
     let all_loads = loads::read(&log);
     let aftermath = Aftermath {
@@ -57,9 +61,9 @@ pub fn run(program: &Program, library: &Library, folder: &Folder) -> Result<Run>
         library_loads: all_loads.iter().filter(|load| is_of(library, load)).collect(),
         is_disk_full: folder.is_disk_full(),
     };
-    let mut remarks = Vec::from_iter(failures::explain_death(ended.status, &aftermath));
+    let mut remarks = Vec::from_iter(failures::explain_death(status, &aftermath));
     let saved = save(manifest, foreseen, &aftermath, folder, &data, &mut remarks);
-    Ok(Run { status: ended.status, saved, remarks })
+    Ok(Run { status, saved, remarks })
 }
 
 /// ld.so appends the name, path and all, to its output folder. Returns a folder deep enough for

@@ -1,161 +1,140 @@
 //! The command being recorded. It keeps its standard streams, its signals and its exit status.
 
 use std::ffi::OsString;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::MetadataExt;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::os::fd::BorrowedFd;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{self, Command};
-use std::{env, io};
+use std::process::Command;
+use std::time::Duration;
 
-use nix::poll::{PollFd, PollFlags, poll};
+use nix::libc;
 use nix::sys::resource::{UsageWho, getrusage};
-use nix::sys::signal::{SigSet, SigmaskHow, Signal, kill};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::signal::{SigHandler, Signal, kill, signal};
 use nix::sys::time::{TimeVal, TimeValLike};
-use nix::unistd::Pid;
+use nix::unistd::{ForkResult, Pid, fork};
 
+use super::program::Program;
 use super::signal_probe::SignalProbe;
+use super::signals::{self, ENDING, STOPPING, Signals};
 use crate::error::{Error, Result};
 use crate::model::CpuTime;
-use crate::paths::is_bare;
 
-/// These would end soprof before it has saved the data, so it takes them and passes them on.
-const RELAYED: [Signal; 6] = [
-    Signal::SIGINT,
-    Signal::SIGQUIT,
-    Signal::SIGTERM,
-    Signal::SIGHUP,
-    Signal::SIGUSR1,
-    Signal::SIGUSR2,
-];
-const POLL_MILLISECONDS: u8 = 50;
-
-pub struct Program<'c> {
-    pub words: &'c [OsString],
-    /// The file that the first word names.
-    pub path: PathBuf,
-    /// The blocked signals that soprof was started with.
-    original_mask: SigSet,
-}
-
-impl<'c> Program<'c> {
-    pub fn find(words: &'c [OsString]) -> Result<Self> {
-        let name = Path::new(words.first().map(OsString::as_os_str).unwrap_or_default());
-        let folders = env::var_os("PATH").unwrap_or("/usr/bin:/bin".into());
-        let found = which::which_in(name, Some(folders), ".").map_err(|_| {
-            Error::file(name, "no such command, or it is not executable").advise(
-                "Check its name and permissions. A program in this folder needs ./ before it.",
-            )
-        })?;
-        // A script sees the path that it was started by, so one that was given stays as it is.
-        let path = if is_bare(name) { found } else { name.to_owned() };
-        // From here on a write past `ulimit -f` is to fail, and not to end soprof.
-        let mask = SigSet::from(Signal::SIGXFSZ).thread_swap_mask(SigmaskHow::SIG_BLOCK);
-        Ok(Self { words, path, original_mask: mask.unwrap_or(SigSet::empty()) })
-    }
-
-    pub fn is_set_id(&self) -> bool {
-        mode(&self.path) & 0o6000 != 0
-    }
-
-    /// Whether it is set-ID to someone else. The owner of a process owns its folder in /proc.
-    pub fn changes_user(&self) -> bool {
-        self.path.metadata().is_ok_and(|file| {
-            Path::new("/proc/self").metadata().is_ok_and(|us| {
-                file.mode() & 0o4000 != 0 && file.uid() != us.uid()
-                    || file.mode() & 0o2000 != 0 && file.gid() != us.gid()
-            })
-        })
-    }
-
-    /// The kernel keeps such a program's memory secret, and so does not sample it.
-    pub fn is_execute_only(&self) -> bool {
-        std::fs::File::open(&self.path).is_err()
-    }
-
-    pub fn command_line(&self) -> Vec<String> {
-        self.words.iter().map(|word| word.to_string_lossy().into_owned()).collect()
-    }
-
-    /// Starts it with these variables added to its environment alone.
-    pub fn start(&self, variables: &[(&str, OsString)]) -> Result<Child> {
-        let failure = |error: io::Error| match error.kind() {
-            io::ErrorKind::NotFound => {
-                Error::file(&self.path, "cannot run: its interpreter does not exist")
-                    .advise("Check its #! line, or that it was built for this machine.")
-            }
-            _ => Error::io("run", &self.path, &error),
-        };
-        let taken: SigSet = RELAYED.into_iter().chain([Signal::SIGCHLD]).collect();
-        taken.thread_block().map_err(|error| failure(error.into()))?;
-        let original = self.original_mask;
-        let signals = SignalFd::with_flags(&taken, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK);
-        let signals = signals.map_err(|error| failure(error.into()))?;
-        let probe = SignalProbe::start(&signals).map_err(failure)?;
-        let mut command = Command::new(&self.path);
-        command.arg0(&self.words[0]).args(&self.words[1..]).envs(variables.iter().cloned());
-        // SAFETY: between fork and exec the closure makes one system call, and allocates nothing.
-        #[expect(unsafe_code)]
-        unsafe {
-            command.pre_exec(move || Ok(original.thread_set_mask()?));
-        }
-        Ok(Child { process: command.spawn().map_err(failure)?, signals, probe })
-    }
-}
-
-fn mode(path: &Path) -> u32 {
-    path.metadata().map_or(0, |file| file.mode())
-}
+/// How long a recorder may sleep between its chores.
+pub const A_WHILE: Duration = Duration::from_millis(50);
 
 pub struct Child {
-    process: process::Child,
-    signals: SignalFd,
+    pid: Pid,
+    path: PathBuf,
+    signals: Signals,
     probe: SignalProbe,
-}
-
-pub struct Ended {
-    /// The exit status, or 128 plus the signal.
-    pub status: u8,
-    pub cpu: Option<CpuTime>,
+    /// The process waits for a byte here before it becomes the command.
+    gate: PipeWriter,
+    /// The error number, if it could not become it.
+    failure: PipeReader,
+    /// The signal that is to stop soprof once the command has stopped.
+    stop: Option<Signal>,
 }
 
 impl Child {
-    /// Waits until one of `watched` is readable, a signal comes, or a short while has passed.
-    /// Returns how the command ended, if it has.
-    pub fn wait_briefly<'f>(
-        &mut self,
-        watched: impl Iterator<Item = BorrowedFd<'f>>,
-    ) -> Option<Ended> {
-        let readable = |fd| PollFd::new(fd, PollFlags::POLLIN);
-        let mut polled = vec![readable(self.signals.as_fd())];
-        for fd in watched {
-            polled.push(readable(fd));
+    /// Makes the process, which waits for [`Self::release`]. Only it gets the `variables`.
+    /// soprof must not have other threads yet.
+    pub fn hold(
+        program: &Program,
+        variables: &[(&str, OsString)],
+        is_traced: bool,
+    ) -> Result<Self> {
+        let mut command = Command::new(&program.path);
+        command.arg0(&program.words[0]).args(&program.words[1..]).envs(variables.iter().cloned());
+        let job_control = STOPPING.into_iter().chain([Signal::SIGCONT]).filter(|_| is_traced);
+        Signals::take(ENDING.into_iter().chain(job_control))
+            .and_then(|signals| Self::fork(program, command, signals))
+            .map_err(|error| cannot_run(&program.path, &error))
+    }
+
+    fn fork(program: &Program, mut command: Command, signals: Signals) -> io::Result<Self> {
+        let probe = SignalProbe::start(&signals)?;
+        let ((mut far_gate, gate), (failure, mut far_failure)) = (io::pipe()?, io::pipe()?);
+        // SAFETY: there is no other thread, the child leaves by `exec` or `_exit`, and SIG_DFL runs
+        // no code.
+        #[expect(unsafe_code)]
+        unsafe {
+            if let ForkResult::Parent { child: pid } = fork()? {
+                // If whoever started us ignores it, the kernel would keep no exit status.
+                signal(Signal::SIGCHLD, SigHandler::SigDfl)?;
+                let path = program.path.clone();
+                return Ok(Self { pid, path, signals, probe, gate, failure, stop: None });
+            }
+            drop(gate);
+            if far_gate.read_exact(&mut [0]).is_ok() {
+                let _ = program.original_mask.thread_set_mask();
+                let number = command.exec().raw_os_error().unwrap_or(libc::EINVAL);
+                let _ = far_failure.write_all(&number.to_ne_bytes());
+            }
+            libc::_exit(127)
         }
-        let _ = poll(&mut polled, POLL_MILLISECONDS);
-        while let Ok(Some(received)) = self.signals.read_signal() {
-            let signal = Signal::try_from(received.ssi_signo as i32).ok();
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.pid.as_raw() as u32
+    }
+
+    pub fn release(&mut self) {
+        let _ = self.gate.write_all(&[0]);
+    }
+
+    /// Waits until it has become the command, or has ended.
+    pub fn confirm_start(&mut self) -> Result<()> {
+        let mut number = [0; 4];
+        let Ok(()) = self.failure.read_exact(&mut number) else { return Ok(()) };
+        Err(cannot_run(&self.path, &io::Error::from_raw_os_error(i32::from_ne_bytes(number))))
+    }
+
+    /// Waits as [`Signals::wait`] does, and passes on the signals that came.
+    pub fn wait(&mut self, watched: &[BorrowedFd], most: Duration) {
+        self.signals.wait(watched, most);
+        while let Some((signal, sender)) = self.signals.next() {
+            if STOPPING.contains(&signal) || signal == Signal::SIGCONT {
+                self.stop = Some(signal).filter(|&signal| signal != Signal::SIGCONT);
+            }
             // What went to the whole group, such as Ctrl-C, has reached the command already.
-            if let Some(signal) = signal.filter(|signal| RELAYED.contains(signal))
-                && !self.probe.got_it_too()
-                && received.ssi_pid != self.process.id()
-            {
-                let _ = kill(Pid::from_raw(self.process.id() as i32), signal);
+            if signal != Signal::SIGCHLD && !self.probe.got_it_too() && sender != self.pid() {
+                let _ = kill(self.pid, signal);
             }
         }
-        let status = match self.process.try_wait() {
-            Ok(status) => {
-                status.map(|status| status.code().or(status.signal().map(|signal| 128 + signal)))?
-            }
-            // With SIGCHLD ignored by whoever started us, the kernel keeps no status.
-            Err(_) => None,
-        };
+    }
+
+    /// The command has stopped. If soprof was told to as well, the shell waits for that.
+    pub fn follow_stop(&mut self) {
+        if let Some(signal) = self.stop.take() {
+            signals::suffer(signal);
+        }
+    }
+
+    /// The exit status, or 128 plus the signal, if it has ended. Not for one that is traced.
+    pub fn status(&self) -> Option<u8> {
+        let mut status = 0;
+        // SAFETY: it writes one integer. nix's own call fails on a real-time signal.
+        #[expect(unsafe_code)]
+        let found = unsafe { libc::waitpid(self.pid.as_raw(), &raw mut status, libc::WNOHANG) };
+        (found != 0).then(|| match libc::WIFSIGNALED(status) {
+            true => 128 + libc::WTERMSIG(status) as u8,
+            false => libc::WEXITSTATUS(status) as u8,
+        })
+    }
+
+    /// Once it has ended.
+    pub fn cpu_time(&self) -> Option<CpuTime> {
         let seconds = |time: TimeVal| time.num_microseconds() as f64 / 1e6;
-        let usage = getrusage(UsageWho::RUSAGE_CHILDREN).ok();
-        let cpu = usage.map(|usage| CpuTime {
-            user: seconds(usage.user_time()),
-            system: seconds(usage.system_time()),
-        });
-        Some(Ended { status: status.unwrap_or(0) as u8, cpu })
+        let usage = getrusage(UsageWho::RUSAGE_CHILDREN).ok()?;
+        Some(CpuTime { user: seconds(usage.user_time()), system: seconds(usage.system_time()) })
+    }
+}
+
+fn cannot_run(path: &Path, error: &io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::NotFound => Error::file(path, "cannot run: its interpreter does not exist")
+            .advise("Check its #! line, or that it was built for this machine."),
+        _ => Error::io("run", path, error),
     }
 }

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::{env, fs};
 
-use super::child::Program;
+use super::program::Program;
 use crate::bytes::Bytes;
 use crate::elf::{Dependency, ElfFile, dependencies, is_system_path, library_folders};
 use crate::english::list;

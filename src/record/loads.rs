@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::geteuid;
 
-use super::child::Program;
+use super::program::Program;
 use crate::bytes::Bytes;
 use crate::elf::ElfFile;
 

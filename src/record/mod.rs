@@ -9,17 +9,21 @@ mod library;
 mod live;
 mod loads;
 mod place;
+mod program;
 mod signal_probe;
+mod signals;
 #[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
 mod stacks;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use crate::error::Result;
-use child::Program;
+use crate::model::{Clock, Sampler};
 use folder::Folder;
 use job::Job;
+use program::Program;
 
 const LEFT_RUNNING: &str =
     "The command left processes running, and what they do from now on is not recorded.";
@@ -27,8 +31,18 @@ const LEFT_RUNNING: &str =
 pub enum Mode {
     /// ld.so counts the calls in one library.
     Calls { library: Option<OsString>, loaded_as: Option<OsString> },
-    /// The kernel samples stacks in all of them.
-    Stacks { frequency: u32 },
+    /// Stacks are sampled in all of them.
+    Stacks(Sampling),
+}
+
+pub struct Sampling {
+    /// `None` takes perf where it is allowed and will do.
+    pub sampler: Option<Sampler>,
+    /// `None` takes the sampler's usual one.
+    pub frequency: Option<u32>,
+    pub clock: Clock,
+    /// Whether it is for `soprof run`, and not `soprof record --stacks`.
+    pub is_run: bool,
 }
 
 pub struct Outcome {
@@ -53,27 +67,38 @@ struct Run {
 /// An error means that the command was not run.
 pub fn record(command: &[OsString], mode: &Mode, output: &Path) -> Result<Outcome> {
     let program = Program::find(command)?;
-    let job = job::current();
+    let (job, words) = (job::current(), program.command_line());
     match mode {
         Mode::Calls { library, loaded_as } => {
             let library = library::choose(&program, library.as_deref(), loaded_as.as_deref())?;
-            into_folder(output, &program, job, |folder| calls::run(&program, &library, folder))
+            into_folder(output, words, job, |folder| calls::run(&program, &library, folder))
         }
-        Mode::Stacks { frequency } => {
-            let sampler = stacks::Sampler::open(*frequency, &program, job.as_ref())?;
-            into_folder(output, &program, job, |folder| sampler.run(&program, folder))
+        Mode::Stacks(sampling) => {
+            let session = stacks::Session::of_command(&program, sampling, job.as_ref())?;
+            into_folder(output, words, job, |folder| session.run(folder))
         }
     }
+}
+
+/// Samples a process that is running, until it ends, the time is up or soprof is interrupted.
+pub fn attach(
+    pid: u32,
+    duration: Option<Duration>,
+    sampling: &Sampling,
+    output: &Path,
+) -> Result<Outcome> {
+    let (session, words) = stacks::Session::of_process(pid, duration, sampling)?;
+    into_folder(output, words, None, |folder| session.run(folder))
 }
 
 /// Earlier recordings get their places back if this one comes to nothing.
 fn into_folder(
     output: &Path,
-    program: &Program,
+    command: Vec<String>,
     job: Option<Job>,
     recorder: impl FnOnce(&Folder) -> Result<Run>,
 ) -> Result<Outcome> {
-    let folder = Folder::create(output, program.command_line(), job.as_ref())?;
+    let folder = Folder::create(output, command, job.as_ref())?;
     let (top, part) = (folder.place.top.clone(), folder.place.part.clone());
     let mut run = recorder(&folder);
     match &mut run {
@@ -86,19 +111,31 @@ fn into_folder(
 
 #[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
 mod stacks {
-    use super::{Folder, Job, Program, Result, Run};
+    use super::{Duration, Folder, Job, Program, Result, Run, Sampling};
     use crate::error::Error;
 
-    pub enum Sampler {}
+    pub enum Session {}
 
-    impl Sampler {
-        pub fn open(_frequency: u32, _program: &Program, _job: Option<&Job>) -> Result<Self> {
-            Err(Error::new("--stacks needs Linux on x86-64 or AArch64")
-                .advise("Plain `soprof record` works wherever ld.so has LD_PROFILE."))
+    impl Session {
+        pub fn of_command(_: &Program, _: &Sampling, _: Option<&Job>) -> Result<Self> {
+            Err(unsupported())
         }
 
-        pub fn run(self, _program: &Program, _folder: &Folder) -> Result<Run> {
+        pub fn of_process(
+            _: u32,
+            _: Option<Duration>,
+            _: &Sampling,
+        ) -> Result<(Self, Vec<String>)> {
+            Err(unsupported())
+        }
+
+        pub fn run(self, _: &Folder) -> Result<Run> {
             match self {}
         }
+    }
+
+    fn unsupported() -> Error {
+        Error::new("sampling stacks needs Linux on x86-64 or AArch64")
+            .advise("Plain `soprof record` works wherever ld.so has LD_PROFILE.")
     }
 }

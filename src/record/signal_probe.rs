@@ -2,13 +2,14 @@
 //! The kernel does not say, so an idle child in the same group is asked whether it got one.
 
 use std::io::{self, Read, Write};
-use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 
 use nix::libc;
-use nix::sys::signalfd::SignalFd;
+use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::waitpid;
 use nix::unistd::{ForkResult, Pid, fork};
+
+use super::signals::Signals;
 
 pub struct SignalProbe {
     pid: Pid,
@@ -16,8 +17,8 @@ pub struct SignalProbe {
 }
 
 impl SignalProbe {
-    /// The signals must be blocked. In the child, `signals` then yields the child's own.
-    pub fn start(signals: &SignalFd) -> io::Result<Self> {
+    /// In the child, `signals` then yields the child's own.
+    pub fn start(signals: &Signals) -> io::Result<Self> {
         let (line, mut far_end) = UnixStream::pair()?;
         // SAFETY: the child only reads, writes and closes descriptors, and leaves by `_exit`.
         #[expect(unsafe_code)]
@@ -27,7 +28,7 @@ impl SignalProbe {
             }
             drop(line);
             while far_end.read_exact(&mut [0]).is_ok() {
-                let got_one = matches!(signals.read_signal(), Ok(Some(_)));
+                let got_one = signals.next().is_some();
                 let _ = far_end.write_all(&[got_one.into()]);
             }
             libc::_exit(0)
@@ -44,7 +45,7 @@ impl SignalProbe {
 
 impl Drop for SignalProbe {
     fn drop(&mut self) {
-        let _ = self.line.shutdown(Shutdown::Both);
+        let _ = kill(self.pid, Signal::SIGKILL);
         let _ = waitpid(self.pid, None);
     }
 }

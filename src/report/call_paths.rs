@@ -24,6 +24,8 @@ pub enum Step {
     Cycle(u32),
     /// Stands for the outer frames of a stack that was cut.
     Deeper,
+    /// Stands inside the function that waited.
+    Waiting,
 }
 
 impl Step {
@@ -32,6 +34,7 @@ impl Step {
             Self::Function(id) => profile.functions[id].label(),
             Self::Cycle(number) => format!("<cycle {number}>").into(),
             Self::Deeper => "<more callers>".into(),
+            Self::Waiting => "<waiting>".into(),
         }
     }
 
@@ -52,7 +55,9 @@ pub struct CallPath {
 /// The stacks in order, so that those with the same outer frames are neighbours.
 pub fn of(profile: &Profile) -> Vec<CallPath> {
     let real = profile.stacks.iter().map(|stack| CallPath {
-        frames: stack.frames.iter().rev().map(|&id| Step::Function(id)).collect(),
+        frames: (stack.frames.iter().rev().map(|&id| Step::Function(id)))
+            .chain(stack.waiting.then_some(Step::Waiting))
+            .collect(),
         line: stack.line_index,
         samples: stack.samples,
     });

@@ -77,7 +77,8 @@ impl<'p, W: Write> Writer<'p, W> {
         let total = self.cost((profile.total_samples - profile.omitted_samples) as f64);
         writeln!(
             self.out,
-            "positions: line\nevent: us : CPU time in microseconds\nevents: us\nsummary: {total}"
+            "positions: line\nevent: us : {} in microseconds\nevents: us\nsummary: {total}",
+            profile.clock.description()
         )
     }
 

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use super::Style;
 use crate::escape::printable;
-use crate::model::{Function, Profile};
+use crate::model::{Clock, Function, Profile};
 
 pub fn write(profile: &Profile, style: Style, out: &mut dyn Write) -> io::Result<()> {
     write_rows(profile, style, &mut csv::Writer::from_writer(out)).map_err(|error| {
@@ -39,6 +39,9 @@ fn write_rows(
     ];
     if !profile.processes.is_empty() {
         header.extend(["min_samples", "mean_samples", "max_samples", "worst_input"]);
+    }
+    if profile.clock == Clock::Wall {
+        header.extend(["waiting_samples", "total_waiting_samples"]);
     }
     out.write_record(&header)?;
     for function in &profile.functions {
@@ -86,7 +89,11 @@ fn whole_function(profile: &Profile, function: &Function) -> Vec<String> {
             spread.max.to_string(),
             text(Some(&spread.worst)),
         ]);
+    } else if !profile.processes.is_empty() {
+        fields.resize(fields.len() + 4, String::new());
     }
+    let waiting = function.waiting_samples.iter().chain(&function.total_waiting_samples);
+    fields.extend(waiting.map(u64::to_string));
     fields
 }
 

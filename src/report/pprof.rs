@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::call_paths::{self, Step};
 use super::{how_totals_are_known, omission, pprof_proto as proto};
 use crate::escape::printable;
-use crate::model::Profile;
+use crate::model::{Clock, Profile};
 
 struct Builder<'p> {
     source: &'p Profile,
@@ -42,7 +42,8 @@ impl<'p> Builder<'p> {
     fn add_header(&mut self) {
         let source = self.source;
         self.string("");
-        let types = [("samples", "count"), ("cpu", "nanoseconds")];
+        let time = if source.clock == Clock::Wall { "wall" } else { "cpu" };
+        let types = [("samples", "count"), (time, "nanoseconds")];
         let types = types.map(|(kind, unit)| proto::ValueType {
             kind: self.string(kind),
             unit: self.string(unit),
@@ -67,7 +68,13 @@ impl<'p> Builder<'p> {
         let calls = source.calls.iter();
         let call_lines: FxHashMap<_, _> =
             calls.map(|call| ((call.caller, Some(call.callee)), call.line)).collect();
-        for stack in call_paths::of(source) {
+        for mut stack in call_paths::of(source) {
+            let is_waiting = stack.frames.pop_if(|frame| *frame == Step::Waiting).is_some();
+            let mut label = Vec::new();
+            if source.clock == Clock::Wall {
+                let state = if is_waiting { "waiting" } else { "running" };
+                label.push(proto::Label { key: self.string("state"), text: self.string(state) });
+            }
             let mut location_id = Vec::new();
             let mut callee: Option<Step> = None;
             for &frame in stack.frames.iter().rev() {
@@ -90,6 +97,7 @@ impl<'p> Builder<'p> {
             self.proto.sample.push(proto::Sample {
                 location_id,
                 value: vec![samples, samples.saturating_mul(self.proto.period)],
+                label,
             });
         }
     }

@@ -1,6 +1,7 @@
 //! Runs the real binary on real recordings and on planted ones, and checks it against truth from
 //! elsewhere: the C source, ld.so, binutils, and the consumer of each export.
 
+mod attach;
 mod attribution;
 mod bad_input;
 mod call_graph;
@@ -23,7 +24,9 @@ mod places;
 mod properties;
 mod record;
 mod right_file;
+mod run;
 mod stacks;
 mod support;
+mod traced;
 mod unsampled;
 mod users_files;

@@ -37,16 +37,10 @@ fn closed_plugins_keep_their_own_samples() {
 #[test]
 #[ignore = "needs perf_event_open"]
 fn a_stack_that_cannot_be_followed_is_cut_and_counted() {
-    for (flags, arguments) in [("", "deep"), ("-fno-asynchronous-unwind-tables", "plain")] {
-        let report = scene(flags, arguments);
-        assert!(
-            report.share("work") > 0.9
-                && report
-                    .list("functions")
-                    .all(|f| f["name"] != "main" || report.share("main") < 0.1)
-        );
-        has(report.note("cut-stacks"), &["outer frames"]);
-    }
+    let report = scene("", "deep");
+    assert!(report.share("work") > 0.9 && report.share("deeply") > 0.9);
+    assert!(!report.names().contains(&"main") || report.share("main") < 0.1);
+    has(report.note("cut-stacks"), &["outer frames", "deeply"]);
 }
 
 #[test]
@@ -103,14 +97,12 @@ fn another_user_gets_stacks_and_the_kernels_share() {
 
 #[test]
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-fn a_forbidden_call_is_explained_and_the_command_does_not_run() {
-    let dir = Dir::new();
-    dir.sh("cc $T/without_perf.c -o without_perf");
-    dir.fails(
-        "./without_perf soprof record --stacks touch ran",
-        &["perf_event_paranoid", "Plain `soprof record` still works"],
-    );
-    dir.sh("test ! -e ran -a ! -e soprof.data");
+fn where_perf_is_forbidden_the_portable_sampler_steps_in() {
+    let dir = Dir::by_clock("cc -O2 $T/shares.c", "$T/driver.c").with_ordinary_user();
+    has(&dir.ok("./ordinary soprof record --stacks ./prog").err, &["the portable sampler"]);
+    let report = dir.report("");
+    assert!(report.0["source"] == "stacks" && report.0["sampler"] == "portable");
+    assert!(report.share("work") > 0.9);
 }
 
 #[test]

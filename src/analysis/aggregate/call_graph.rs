@@ -24,16 +24,8 @@ pub fn derive(evidence: &Evidence) -> CallGraph {
 /// A function or a call counts once in each stack. Samples and counts meet on the pair of caller
 /// and callee, and neither changes the other.
 fn measure(evidence: &Evidence) -> CallGraph {
-    let mut totals = vec![0.0; evidence.rows.len()];
-    let mut counted_in: Vec<Option<StackId>> = vec![None; evidence.rows.len()];
-    for (stack, weight) in evidence.samples.by_stack() {
-        for Location { row, .. } in evidence.samples.stacks.frames(stack) {
-            if counted_in[row] != Some(stack) {
-                counted_in[row] = Some(stack);
-                totals[row] += weight as f64;
-            }
-        }
-    }
+    let totals = measured_totals(&evidence.samples, evidence.rows.len());
+    let totals: Vec<_> = totals.into_iter().map(|total| total as f64).collect();
     let mut links: FxHashMap<_, _> =
         evidence.links.iter().map(|link| ((link.caller, link.callee), link)).collect();
     let mut calls = Vec::new();
@@ -56,6 +48,21 @@ fn measure(evidence: &Evidence) -> CallGraph {
     let unsampled = links.into_values().filter(|link| link.count.is_some());
     calls.extend(unsampled.map(|link| Call { weight: 0.0, ..call(link, 0.0) }));
     CallGraph { cycles: cycles(&groups, totals.len()), totals, calls }
+}
+
+/// For each of so many `rows`, the samples whose stack holds it.
+pub fn measured_totals(samples: &Samples<Location>, rows: usize) -> Vec<u64> {
+    let mut totals = vec![0; rows];
+    let mut counted_in: Vec<Option<StackId>> = vec![None; rows];
+    for (stack, weight) in samples.by_stack() {
+        for Location { row, .. } in samples.stacks.frames(stack) {
+            if counted_in[row] != Some(stack) {
+                counted_in[row] = Some(stack);
+                totals[row] += weight;
+            }
+        }
+    }
+    totals
 }
 
 /// A caller, or the outside, and a callee.

@@ -2,6 +2,7 @@
 
 mod call_graph;
 mod processes;
+mod threads;
 mod top;
 
 use std::cmp::Reverse;
@@ -11,7 +12,8 @@ pub use call_graph::{CallGraph, derive, estimate, sampled_pairs};
 use super::Options;
 use super::evidence::Evidence;
 use super::select::Selected;
-use crate::model::{FunctionId, ProcessTotal, Spread};
+use crate::model::{FunctionId, ProcessTotal, Spread, ThreadTotal};
+use threads::Waiting;
 
 pub struct Aggregated {
     pub(super) evidence: Evidence,
@@ -20,6 +22,8 @@ pub struct Aggregated {
     pub(super) own: Vec<u64>,
     pub(super) graph: CallGraph,
     pub(super) by_process: ByProcess,
+    pub(super) threads: Vec<ThreadTotal>,
+    pub(super) waiting: Option<Waiting>,
 }
 
 /// Empty unless the spread over the processes was asked for.
@@ -41,8 +45,16 @@ pub fn aggregate(selected: Selected, options: &Options) -> Aggregated {
         _ if options.per_process => processes::spread(&evidence, &is_shown),
         _ => ByProcess::default(),
     };
-    let aggregated =
-        Aggregated { own: evidence.own_samples(), evidence, is_shown, graph, by_process };
+    let (threads, waiting) = (threads::threads(&evidence), threads::waiting(&mut evidence));
+    let aggregated = Aggregated {
+        own: evidence.own_samples(),
+        evidence,
+        is_shown,
+        graph,
+        by_process,
+        threads,
+        waiting,
+    };
     match options.narrowing.top {
         Some(most) => top::keep(aggregated, most),
         None => aggregated,

@@ -1,9 +1,9 @@
 //! `--top`: shows only the rows with the most self time, and changes no figure of theirs.
 
 use super::Aggregated;
-use super::call_graph::{sampled_call, sampled_pairs};
+use super::call_graph::{measured_totals, sampled_call, sampled_pairs};
 use crate::analysis::evidence::{Location, Place, Row};
-use crate::model::{FunctionId, FunctionKind};
+use crate::model::{FunctionId, FunctionKind, State};
 
 const MARKER: &str = "<omitted>";
 
@@ -28,7 +28,7 @@ pub fn keep(mut aggregated: Aggregated, most: usize) -> Aggregated {
 /// Stands a marker wherever rows are missing from a stack between two that are shown, which would
 /// otherwise seem to call each other.
 fn mark_gaps(mut aggregated: Aggregated) -> Aggregated {
-    let Aggregated { evidence, is_shown, own, graph, .. } = &mut aggregated;
+    let Aggregated { evidence, is_shown, own, graph, waiting, .. } = &mut aggregated;
     let marker = FunctionId::new(evidence.rows.len());
     is_shown.push(true);
     let marked = evidence.samples.rewrite(|frames| {
@@ -47,11 +47,11 @@ fn mark_gaps(mut aggregated: Aggregated) -> Aggregated {
         }
         marked
     });
-    let mut total = 0;
-    for (stack, weight) in marked.by_stack() {
-        if marked.stacks.frames(stack).any(|frame| frame.row == marker) {
-            total += weight;
-        }
+    let rows = marker.index() + 1;
+    let total = measured_totals(&marked, rows)[marker];
+    if let Some(waiting) = waiting {
+        waiting.own.push(0);
+        waiting.totals.push(measured_totals(&marked.only(State::Waiting), rows)[marker]);
     }
     for (pair, weight) in sampled_pairs(&marked, evidence.starts_at_entry_points) {
         if pair.0 == Some(marker) || pair.1 == marker {

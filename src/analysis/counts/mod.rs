@@ -124,6 +124,11 @@ fn header(recording: &Recording, table: &RowTable) -> Header {
     }
     Header {
         source: recording.source,
+        clock: recording.clock,
+        sampler: recording.sampler,
+        bucket_milliseconds: recording.bucket_milliseconds,
+        idle_samples: None,
+        idle_functions: 0,
         seconds_per_sample: recording.seconds_per_sample,
         total_samples: recording.samples.total(),
         omitted_functions: 0,

@@ -1,12 +1,15 @@
 //! What is missing from a recording as a whole. Faults of single arcs or files are found elsewhere.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
 use crate::analysis::evidence::{Evidence, Row};
 use crate::analysis::{Located, aggregate, name};
 use crate::elf::{Binary, dependencies, is_system_path};
 use crate::english::percent;
 use crate::model::{
     Counting, Examples, Finding, Frame, FunctionId, FunctionKind, NoteKind, RecordedObject,
-    Recording, Rerun, Scope, Share, Shortfall, UnknownCause, fraction,
+    Recording, Rerun, Sampler, Scope, Share, Shortfall, Source, State, UnknownCause, fraction,
 };
 use crate::paths::{base_name, with_folder};
 
@@ -83,7 +86,8 @@ impl<'a> Facts<'_, 'a> {
         let command = self.recording.command.clone().or_else(|| {
             Some(vec![with_folder(&self.instrumented_program()?.path).display().to_string()])
         });
-        Rerun { launcher: self.recording.launcher.clone(), command }
+        let is_run = self.recording.source == Source::Run;
+        Rerun { launcher: self.recording.launcher.clone(), command, is_run }
     }
 
     /// Whether the recorder saw why the library's samples are too few.
@@ -191,7 +195,8 @@ impl<'a> Facts<'_, 'a> {
             Scope::UserSpace => (cpu?.user, 0.1 + 0.2 * fraction(cpu?.system, cpu?.total())),
             Scope::Library(_) | Scope::Program(_) => return None,
         };
-        let sampled_seconds = self.evidence.header.total_samples as f64 * seconds_per_sample;
+        let running = self.recording.samples.list.iter().filter(|at| at.state == State::Running);
+        let sampled_seconds = running.map(|at| at.weight as f64).sum::<f64>() * seconds_per_sample;
         let missing = cpu_seconds - sampled_seconds - lost_samples as f64 * seconds_per_sample;
         let least = (LEAST_MISSING_SECONDS / 2.0).max(2.0 * seconds_per_sample);
         if missing <= (tolerance * cpu_seconds).max(least) {
@@ -200,6 +205,8 @@ impl<'a> Facts<'_, 'a> {
         let frequency = seconds_per_sample.recip().round() as u64;
         let cause = if obstacles.execute_only {
             Shortfall::ExecuteOnly
+        } else if self.recording.sampler == Some(Sampler::Portable) {
+            Shortfall::BriefBursts { frequency }
         } else if obstacles.throttled || frequency > HIGHEST_STEADY_FREQUENCY {
             Shortfall::TooFast
         } else if obstacles.ended_tasks as f64 * seconds_per_sample >= missing / 2.0 {
@@ -318,6 +325,19 @@ impl<'a> Facts<'_, 'a> {
 
     fn cut_stacks(&self) -> Option<Finding> {
         let share = self.share(self.recording.cut_samples);
-        (share.samples > 0).then_some(Finding::CutStacks { share })
+        let mut ends: BTreeMap<String, u64> = BTreeMap::new();
+        for place in &self.recording.cut_places {
+            let Some(binary) = self.objects[place.object as usize].binary() else { continue };
+            let name = match binary.code_map().at(place.address) {
+                Some(code) => name::of_code(binary, code),
+                None => format!("unknown code in {}", binary.name()),
+            };
+            let samples = ends.entry(name).or_default();
+            *samples = samples.saturating_add(place.samples);
+        }
+        let mut ends = Vec::from_iter(ends);
+        ends.sort_by_key(|&(_, samples)| Reverse(samples));
+        let ends = ends.into_iter().map(|(name, _)| name).collect();
+        (share.samples > 0).then_some(Finding::CutStacks { share, ends })
     }
 }

@@ -147,11 +147,24 @@ fn message(finding: &Finding) -> String {
                             Without --merge-clones each has its row."
             .into(),
 
-        CutStacks { share } => format!(
+        CutStacks { share, ends } => format!(
             "{} lack their outer frames, because the stack was too deep or ran through code \
-             without unwind data. Own times hold, but outer functions' totals are that much too \
+             without unwind data.{} Own times hold, but outer functions' totals are that much too \
              low.",
-            of_the_samples(share)
+            of_the_samples(share),
+            match ends.is_empty() {
+                true => String::new(),
+                false => format!(" They end in {}.", list(ends.iter(), 3)),
+            }
+        ),
+        IdleThreads { threads, seconds } => format!(
+            "{} did almost nothing but wait in one place, as an idle pool does, so those \
+             {seconds:.2} s are left out. `--thread .` keeps them.",
+            count(*threads, "thread")
+        ),
+        CoarseTimes { bucket_seconds } => format!(
+            "Times were kept only to {bucket_seconds} s, so the ends of --time are off by up to \
+             half that. Choose a longer range, or record a shorter run."
         ),
         FewSamples { samples } => format!(
             "With only {}, a share can be off by ±{:.0}% of the total. Run longer, or add up \
@@ -162,8 +175,8 @@ fn message(finding: &Finding) -> String {
         ),
         KernelNotSampled { cpu } => format!(
             "{:.0}% of the CPU time ({:.2} s of {:.2} s) was in the kernel, which you may not \
-             sample, and is not in this report. Record as root, or set kernel.perf_event_paranoid \
-             to 1.",
+             sample, and is not in this report. `soprof run --sampler portable` sees it, and so \
+             does perf with kernel.perf_event_paranoid at 1.",
             percent(cpu.system, cpu.total()),
             cpu.system,
             cpu.total()
@@ -257,6 +270,11 @@ fn unlikeness(cause: Unlikeness) -> String {
             old.description(),
             new.description()
         ),
+        Unlikeness::Clocks { old, new } => format!(
+            "The old profile is of {} and the new one of {}.",
+            old.description(),
+            new.description()
+        ),
         Unlikeness::InlinedRows => "Only one report has rows for inlined functions, which takes \
                                     self time from the real ones."
             .into(),
@@ -273,9 +291,13 @@ fn of_the_samples(&Share { samples, total }: &Share) -> String {
 }
 
 /// A command to record again, ready to paste.
-fn record(options: &str, Rerun { launcher, command }: &Rerun) -> String {
+fn record(options: &str, Rerun { launcher, command, is_run }: &Rerun) -> String {
     let command = command.as_deref().map_or("COMMAND".into(), shell_command);
-    let words = format!("{} soprof record {options} -- {command}", shell_command(launcher));
+    let how = match options.strip_prefix("--stacks").filter(|_| *is_run) {
+        Some(options) => format!("run{options}"),
+        None => format!("record {options}"),
+    };
+    let words = format!("{} soprof {how} -- {command}", shell_command(launcher));
     format!("`{}`", words.trim_start())
 }
 
@@ -290,11 +312,17 @@ fn shortfall(cause: Shortfall, command: &Rerun) -> String {
         ),
         Shortfall::BriefTasks { tasks, frequency } => format!(
             "The likely cause is that {tasks} threads or processes ended, each losing the time \
-             since its last sample, so brief ones are mostly missing. {} sees more of them.",
+             since its last sample, so brief ones are mostly missing. {} sees more of them, and \
+             `soprof run --sampler portable` samples them fairly.",
             record(
                 &format!("--stacks --frequency {}", frequency.saturating_mul(10).min(10_000)),
                 command
             )
+        ),
+        Shortfall::BriefBursts { frequency } => format!(
+            "The likely cause is that threads ran only in bursts between two samples. {} sees \
+             more of them.",
+            record(&format!("--stacks --frequency {}", frequency.saturating_mul(4)), command)
         ),
         Shortfall::Unexplained => "The command may have started a program that is set-ID or may \
                                    not be read, which the kernel does not sample, or left the CPUs \

@@ -2,7 +2,7 @@
 
 use super::Selected;
 use crate::analysis::evidence::Location;
-use crate::model::FunctionId;
+use crate::model::{FunctionId, Sample};
 
 /// Keeps each stack from its outermost frame in a library inward.
 pub fn keep_under(selected: Selected, is_in_library: &[bool]) -> Selected {
@@ -27,6 +27,11 @@ pub fn focus(selected: Selected, is_focus: &[bool]) -> Selected {
 /// The one option that may join frames which were not neighbours.
 pub fn hide(selected: Selected, is_hidden: &[bool]) -> Selected {
     edit_stacks(selected, |frames| frames.retain(|at| !is_hidden[at.row]), |id| !is_hidden[id])
+}
+
+pub fn keep_samples(mut selected: Selected, is_kept: impl Fn(&Sample) -> bool) -> Selected {
+    selected.evidence.samples.list.retain(is_kept);
+    edit_stacks(selected, |_| {}, |_| true)
 }
 
 /// A row stays if it is still on a stack, or if it has counted calls and `is_wanted`.

@@ -1,8 +1,10 @@
-//! The select phase: `--library`, `--focus` and `--hide`. It drops and moves samples, and the
-//! figures are derived from those that are left. What it drops is counted, never lost.
+//! The select phase: `--thread`, `--time`, `--library`, `--focus` and `--hide`. It drops and moves
+//! samples, and the figures are derived from those that are left. What it drops is counted.
 
 mod by_links;
 mod by_stacks;
+mod by_tasks;
+mod idle;
 
 use std::path::Path;
 
@@ -26,6 +28,14 @@ pub fn select(named: Named, narrowing: &Narrowing) -> Result<Selected> {
     let Named(evidence) = named;
     let has_stacks = evidence.has_stacks;
     let mut selected = Selected { is_shown: vec![true; evidence.rows.len()], evidence };
+    if narrowing.threads.is_empty() {
+        selected = idle::leave_out(selected);
+    } else {
+        selected = by_tasks::keep_threads(selected.rederived(), &narrowing.threads)?;
+    }
+    if let Some(seconds) = &narrowing.seconds {
+        selected = by_tasks::keep_seconds(selected.rederived(), seconds)?;
+    }
     if !narrowing.libraries.is_empty() {
         let is_in_library = rows_in(&selected.evidence, &narrowing.libraries)?;
         // A histogram is of one object, so there is nothing else to leave out.

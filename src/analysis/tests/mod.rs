@@ -27,6 +27,11 @@ impl Sketch {
         Self(Evidence {
             header: Header {
                 source: Source::Stacks,
+                clock: Default::default(),
+                sampler: None,
+                bucket_milliseconds: 0,
+                idle_samples: None,
+                idle_functions: 0,
                 seconds_per_sample: 0.01,
                 total_samples: 0,
                 omitted_functions: 0,
@@ -91,7 +96,7 @@ impl Sketch {
         let location = |symbol| Location { row: self.row(symbol), place: Place::Unknown };
         let frames: Vec<_> = stack.rsplit(';').map(location).collect();
         let stack = self.0.samples.stacks.intern(&frames).unwrap();
-        self.0.samples.list.push(Sample { stack, task, time: 0, weight });
+        self.0.samples.list.push(Sample::new((stack, task, 0, Default::default()), weight));
         self.0.header.total_samples += weight;
     }
 
@@ -111,6 +116,8 @@ fn options(flags: &str) -> Options {
             focus: patterns("--focus"),
             hide: patterns("--hide"),
             top: values("--top").next().map(|top| top.parse().unwrap()),
+            threads: patterns("--thread"),
+            seconds: None,
         },
         merge_clones: words.contains(&"--merge-clones"),
         per_process: words.contains(&"--per-process"),

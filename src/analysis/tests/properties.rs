@@ -9,7 +9,7 @@ use proptest::sample::{select, subsequence};
 use proptest::test_runner::RngSeed;
 
 use super::{Sketch, calls, figures, folded, options};
-use crate::analysis::{Merger, aggregate, analyse_saved, name, project, select};
+use crate::analysis::{Merger, Options, aggregate, analyse_saved, name, project, select};
 use crate::model::{
     Arc, CountSet, Counting, Frame, FunctionKind, Profile, RecordedObject, Recording, Scope, Source,
 };
@@ -62,7 +62,7 @@ fn recording((stacks, arcs): &Raw) -> Recording {
 }
 
 fn merged(recordings: impl IntoIterator<Item = Recording>) -> Recording {
-    let mut merger = Merger::new(false);
+    let mut merger = Merger::new(Options::default().detail());
     for recording in recordings {
         merger.add(Path::new("input"), recording).unwrap();
     }

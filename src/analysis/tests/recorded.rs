@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use super::{calls, figures, folded, options};
-use crate::analysis::{Located, Merger, analyse};
+use crate::analysis::merge::Detail;
+use crate::analysis::{Located, Merger, Options, analyse};
 use crate::elf::{Binary, Finder, Store};
 use crate::model::{
     Arc, Bin, CountSet, Counting, Frame, Inclusive, Origin, Profile, RecordedObject, Recording,
@@ -45,7 +46,7 @@ impl SampleFiles<'_> {
 
     fn report(&self, recording: Recording, flags: &str) -> Profile {
         let options = options(flags);
-        let mut merger = Merger::new(options.per_process);
+        let mut merger = Merger::new(options.detail());
         merger.add(Path::new("input"), recording).unwrap();
         analyse(&merger.finish().unwrap(), &self.0, &options).unwrap()
     }
@@ -75,7 +76,7 @@ fn stacks_and_counts(files: &SampleFiles) -> Recording {
         (&[ping, main], 1, 0, 60),
     ] {
         let stack = recording.samples.stacks.intern(frames).unwrap();
-        recording.samples.list.push(Sample { stack, task, time, weight });
+        recording.samples.list.push(Sample::new((stack, task, time, Default::default()), weight));
     }
     let in_program = vec![files.arc(PROGRAM, Some("main"), "smp_ping", 3)];
     let in_library = vec![
@@ -134,10 +135,10 @@ fn narrowing_stacks_changes_no_count() {
 }
 
 #[test]
-fn merging_keeps_tasks_and_times_only_on_request() {
+fn merging_keeps_times_only_on_request() {
     with_files(|files| {
-        let merged = |keeps_tasks| {
-            let mut merger = Merger::new(keeps_tasks);
+        let merged = |keeps_times| {
+            let mut merger = Merger::new(if keeps_times { Detail::Times } else { Detail::Threads });
             for name in ["a", "b"] {
                 merger.add(Path::new(name), stacks_and_counts(files)).unwrap();
             }
@@ -150,13 +151,17 @@ fn merging_keeps_tasks_and_times_only_on_request() {
         assert_eq!(whole.counts[0].arcs, [files.arc(PROGRAM, Some("main"), "smp_ping", 6)]);
 
         let sums = merged(false);
-        assert_eq!((sums.tasks.len(), sums.samples.list.len(), sums.samples.total()), (1, 3, 2000));
+        assert!(sums.samples.list.iter().all(|sample| sample.time == 0));
+        assert_eq!(
+            (sums.tasks.len(), sums.samples.list.len(), sums.samples.total()),
+            (6, 10, 2000)
+        );
     });
 }
 
 #[test]
 fn recordings_at_different_rates_are_not_merged() {
-    let mut merger = Merger::new(false);
+    let mut merger = Merger::new(Options::default().detail());
     merger.add(Path::new("a"), empty(Inclusive::Measured)).unwrap();
     let slower = Recording { seconds_per_sample: 0.01, ..empty(Inclusive::Measured) };
     let error = merger.add(Path::new("b"), slower).unwrap_err();

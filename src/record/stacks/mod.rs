@@ -1,136 +1,138 @@
-//! `soprof record --stacks`: the kernel copies registers and stack at each tick of CPU time.
+//! `soprof run` and `soprof record --stacks`: chooses a sampler, and runs it beside the collector.
 //!
-//! One thread only empties the kernel's buffers, so that nothing is lost while the other opens
-//! files, unwinds and adds up.
+//! One thread only watches the program, so that nothing is lost and nobody waits while the other
+//! opens files, unwinds and adds up.
 
-mod buffers;
 mod files;
-mod ring;
+mod kernel;
+mod perf;
+mod portable;
 mod saver;
 mod source;
+mod target;
+mod trace;
+mod watch;
 
-use std::os::fd::AsFd;
 use std::sync::mpsc;
-use std::{fs, thread};
+use std::time::Duration;
+use std::{panic, thread};
 
-use nix::errno::Errno;
-use nix::sys::time::TimeValLike;
-use nix::time::{ClockId, clock_gettime};
-
-use super::Run;
-use super::child::Program;
+use super::child::Child;
 use super::folder::Folder;
 use super::job::Job;
+use super::program::{Program, changes_user};
+use super::{Run, Sampling};
 use crate::error::{Error, Result};
-use ring::{Ring, Settings};
-use saver::Message;
+use crate::model::{Clock, Sampler};
+use perf::{Perf, Refusal};
+use saver::Description;
+use target::{Attached, Target};
+use watch::Watch;
 
-/// Rounds that may wait for the collector. Beyond that the rings fill, and the loss is counted.
+/// Rounds that may wait for the collector.
 const BACKLOG: usize = 256;
 const PLAIN_RECORD_WORKS: &str = "Plain `soprof record` still works: it needs no privileges.";
 
-pub struct Sampler {
-    rings: Vec<Ring>,
-    settings: Settings,
+pub struct Session {
+    target: Target,
+    perf: Option<Perf>,
+    description: Description,
+    /// Why perf was wanted and is not used.
+    refusal: Option<Refusal>,
+    /// One rank speaks for a whole job.
+    is_quiet: bool,
 }
 
-impl Sampler {
-    /// Opens the events on this process, switched off. The command inherits them, and its `exec`
-    /// switches them on.
-    pub fn open(frequency: u32, program: &Program, job: Option<&Job>) -> Result<Self> {
-        if let Some(most) =
-            setting("perf_event_max_sample_rate").filter(|&most| i64::from(frequency) > most)
-        {
-            return Err(Error::new(format!(
-                "--frequency {frequency}: kernel.perf_event_max_sample_rate allows {most} Hz"
-            ))
-            .advise("Choose a lower frequency."));
+impl Session {
+    pub fn of_command(program: &Program, sampling: &Sampling, job: Option<&Job>) -> Result<Self> {
+        if changes_user(&program.path) {
+            let cause = "the kernel stops sampling when a set-ID program starts";
+            return Err(Error::file(&program.path, cause)
+                .advise("Record a copy without that bit, or record as its owner."));
         }
-        if program.changes_user() {
-            return Err(Error::file(
-                &program.path,
-                "the kernel stops sampling when a set-ID program starts",
-            )
-            .advise("Record a copy without that bit, or record as its owner."));
-        }
-        let mut settings = Settings { frequency, kernel: true, build_ids: true, ring_bytes: 0 };
-        let mut sizes = buffers::choices(job).into_iter().peekable();
-        while let Some(&(ref cpus, ring_bytes)) = sizes.peek() {
-            settings.ring_bytes = ring_bytes;
-            match cpus.iter().map(|&cpu| Ring::open(cpu, settings)).collect() {
-                Ok(rings) => return Ok(Self { rings, settings }),
-                Err(ring::Failure::Map) => {
-                    sizes.next();
-                }
-                Err(ring::Failure::Open(Errno::EACCES | Errno::EPERM)) if settings.kernel => {
-                    settings.kernel = false
-                }
-                // Build IDs came with Linux 5.12.
-                Err(ring::Failure::Open(Errno::EINVAL)) if settings.build_ids => {
-                    settings.build_ids = false
-                }
-                Err(ring::Failure::Open(errno)) => {
-                    return Err(refusal(errno).advise(PLAIN_RECORD_WORKS));
-                }
+        let (perf, refusal) = match open_perf(sampling, job)? {
+            Some(Ok(perf)) => (Some(perf), None),
+            Some(Err(Refusal { cause, way_out })) if sampling.sampler.is_some() => {
+                return Err(Error::new(format!("--sampler perf: {cause}"))
+                    .advise(way_out)
+                    .advise("`--sampler portable` needs no privileges."));
             }
-        }
-        Err(Error::new("--stacks: the kernel grants no memory for sample buffers")
-            .advise("Raise `ulimit -l` or kernel.perf_event_mlock_kb.")
-            .advise(PLAIN_RECORD_WORKS))
+            Some(Err(refusal)) => (None, Some(refusal)),
+            None => (None, None),
+        };
+        let mut description = describe(sampling, perf.as_ref());
+        description.is_execute_only = program.is_execute_only();
+        let target = Target::Command(Child::hold(program, &[], perf.is_none())?);
+        let is_quiet = job.is_some_and(|job| job.rank > 0);
+        Ok(Self { target, perf, description, refusal, is_quiet })
     }
 
-    pub fn run(mut self, program: &Program, folder: &Folder) -> Result<Run> {
-        let mut child = program.start(&[])?;
+    /// Also returns its command line.
+    pub fn of_process(
+        pid: u32,
+        duration: Option<Duration>,
+        sampling: &Sampling,
+    ) -> Result<(Self, Vec<String>)> {
+        let process = Attached::find(pid, duration)?;
+        let (words, target) = (process.command_line(), Target::Process(process));
+        let description = describe(sampling, None);
+        Ok((Self { target, perf: None, description, refusal: None, is_quiet: false }, words))
+    }
+
+    pub fn run(self, folder: &Folder) -> Result<Run> {
+        let Self { mut target, perf, description, refusal, is_quiet } = self;
         let (sender, receiver) = mpsc::sync_channel(BACKLOG);
-        let (settings, records) = (self.settings, ring::records());
-        thread::scope(|scope| {
-            let collector = scope
-                .spawn(move || saver::run(receiver, settings, program.is_execute_only(), folder));
-            let ended = loop {
-                folder.place.live.refresh();
-                let ended = child.wait_briefly(self.rings.iter().map(AsFd::as_fd));
-                // Whatever happened before this moment is in the rings by the time they are read.
-                let now = clock_gettime(ClockId::CLOCK_MONOTONIC)
-                    .map_or(u64::MAX, |now| now.num_nanoseconds() as u64);
-                let mut events = Vec::new();
-                self.rings
-                    .iter_mut()
-                    .for_each(|ring| ring.drain(|record| events.extend(records.parse(record))));
-                // If the collector has failed, the command still runs to its end.
-                let _ = sender.send(Message::Round { events, complete_until: now });
-                if let Some(ended) = ended {
-                    break ended;
-                }
-            };
-            let _ = sender.send(Message::Ended(ended.cpu));
-            let saved = collector.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-            let remarks = saved.as_ref().map_or(Vec::new(), Clone::clone);
-            Ok(Run { status: ended.status, saved: saved.map(drop), remarks })
-        })
+        let (watched, saved) = thread::scope(|scope| {
+            // The kernel lets go of all that a thread traces when that thread ends.
+            let watcher = scope.spawn(|| {
+                let watch = Watch::start(&mut target, perf, &description, sender)?;
+                watch.run(&folder.place.live)
+            });
+            let saved = saver::run(receiver, &description, folder);
+            (watcher.join().unwrap_or_else(|cause| panic::resume_unwind(cause)), saved)
+        });
+        let (status, mut remarks) = match (watched, &refusal) {
+            (Err(watch::Failure::Forbidden(error)), Some(Refusal { cause, way_out })) => {
+                let perf = format!("perf cannot be used either: {cause}. {way_out}");
+                return Err(error.advise(perf).advise(PLAIN_RECORD_WORKS));
+            }
+            (Err(watch::Failure::Forbidden(error) | watch::Failure::NotRun(error)), _) => {
+                return Err(error);
+            }
+            (Ok(ended), _) => ended,
+        };
+        if let Some(Refusal { cause, .. }) = refusal.filter(|_| !is_quiet) {
+            remarks.insert(0, format!("Used the portable sampler, as perf cannot be: {cause}."));
+        }
+        remarks.extend(saved.iter().flatten().cloned());
+        Ok(Run { status, saved: saved.map(drop), remarks })
     }
 }
 
-fn setting(name: &str) -> Option<i64> {
-    fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
+/// `None` if perf is not wanted. It cannot see a thread wait.
+fn open_perf(sampling: &Sampling, job: Option<&Job>) -> Result<Option<Result<Perf, Refusal>>> {
+    if sampling.sampler == Some(Sampler::Portable) || sampling.clock == Clock::Wall {
+        return Ok(None);
+    }
+    let frequency = sampling.frequency.unwrap_or(perf::USUAL_FREQUENCY);
+    let perf = Perf::open(frequency, job);
+    if perf.is_ok() {
+        perf::check_frequency(frequency)?;
+    }
+    Ok(Some(perf))
 }
 
-fn refusal(errno: Errno) -> Error {
-    let error =
-        Error::new(format!("--stacks: the kernel refuses perf_event_open: {}", errno.desc()));
-    match (errno, setting("perf_event_paranoid")) {
-        (Errno::EACCES | Errno::EPERM, Some(level @ 3..)) => error.advise(format!(
-            "kernel.perf_event_paranoid is {level}, which forbids it. To allow it: sudo sysctl \
-             kernel.perf_event_paranoid=2"
-        )),
-        (Errno::EMFILE, _) => {
-            error.advise("It takes one open file for each CPU. Raise `ulimit -n`.")
-        }
-        (Errno::EACCES | Errno::EPERM | Errno::ENOSYS, Some(level)) => error
-            .advise(format!(
-                "kernel.perf_event_paranoid is {level}, which allows it, so a seccomp filter or \
-                 security module forbids it."
-            ))
-            .advise("For a container, add the capability PERFMON or use another seccomp profile."),
-        _ => error.advise("This kernel or sandbox has no CPU clock event (CONFIG_PERF_EVENTS)."),
+fn describe(sampling: &Sampling, perf: Option<&Perf>) -> Description {
+    let (sampler, usual_frequency) = match perf {
+        Some(_) => (Sampler::Perf, perf::USUAL_FREQUENCY),
+        None => (Sampler::Portable, portable::USUAL_FREQUENCY),
+    };
+    Description {
+        is_run: sampling.is_run,
+        sampler,
+        clock: sampling.clock,
+        frequency: sampling.frequency.unwrap_or(usual_frequency),
+        has_kernel_time: perf.is_none_or(|perf| perf.sees_kernel),
+        is_execute_only: false,
     }
 }

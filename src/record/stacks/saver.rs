@@ -3,14 +3,13 @@
 use std::time::{Duration, Instant};
 
 use super::files::Files;
-use super::ring::Settings;
 use crate::atomic;
 use crate::capture::{Collector, Event};
 use crate::elf::{Finder, Store};
 use crate::error::Result;
 use crate::input::folder::{Recorded, SampledStacks};
 use crate::input::stacks;
-use crate::model::CpuTime;
+use crate::model::{Clock, CpuTime, Sampler};
 use crate::record::LEFT_RUNNING;
 use crate::record::folder::Folder;
 use crate::record::place::STACKS;
@@ -18,27 +17,39 @@ use crate::record::place::STACKS;
 /// If soprof itself is killed, at most about this much is lost.
 const SAVE_EVERY: Duration = Duration::from_secs(5);
 
+/// How the samples are taken.
+#[derive(Default)]
+pub struct Description {
+    pub is_run: bool,
+    pub sampler: Sampler,
+    pub clock: Clock,
+    pub frequency: u32,
+    pub has_kernel_time: bool,
+    pub is_execute_only: bool,
+}
+
 pub enum Message {
     /// Events from all CPUs, in no order. None from before `complete_until` is still to come.
-    Round {
-        events: Vec<Event>,
-        complete_until: u64,
+    Round { events: Vec<Event>, complete_until: u64 },
+    Ended {
+        cpu: Option<CpuTime>,
+        /// Whether no process should be left.
+        is_command: bool,
     },
-    Ended(Option<CpuTime>),
 }
 
 /// Returns what the user should hear.
 pub fn run(
     messages: impl IntoIterator<Item = Message>,
-    settings: Settings,
-    execute_only: bool,
+    description: &Description,
     folder: &Folder,
 ) -> Result<Vec<String>> {
     let store = Store::default();
     let finder = Finder::local(&store);
     let mut collector = Collector::new(Files::new(&finder, folder));
-    collector.obstacles.execute_only = execute_only;
+    collector.obstacles.execute_only = description.is_execute_only;
     let (mut remarks, mut has_saved_samples) = (Vec::new(), false);
+    let mut should_be_over = false;
     let mut pending: Vec<Event> = Vec::new();
     let mut next_save = Instant::now();
     for message in messages {
@@ -47,7 +58,10 @@ pub fn run(
                 pending.extend(events);
                 (complete_until, None)
             }
-            Message::Ended(cpu) => (u64::MAX, Some(cpu)),
+            Message::Ended { cpu, is_command } => {
+                should_be_over = is_command;
+                (u64::MAX, Some(cpu))
+            }
         };
         // A library can be mapped on one CPU and sampled on another.
         pending.sort_by_key(|event| event.time);
@@ -58,7 +72,7 @@ pub fn run(
         let now = Instant::now();
         if ended.is_some() || now >= next_save {
             // A disk that is full now may not be at the end.
-            match save(&collector, settings, ended.flatten(), folder) {
+            match save(&collector, description, ended.flatten(), folder) {
                 Ok(()) => has_saved_samples = !collector.tasks().is_empty(),
                 Err(error) if ended.is_some() && !has_saved_samples => return Err(error),
                 Err(error) if ended.is_some() => {
@@ -72,7 +86,7 @@ pub fn run(
             break;
         }
     }
-    if collector.living_processes() > 0 {
+    if should_be_over && collector.living_processes() > 0 {
         remarks.push(LEFT_RUNNING.into());
     }
     Ok(remarks)
@@ -80,21 +94,25 @@ pub fn run(
 
 fn save(
     collector: &Collector<Files>,
-    settings: Settings,
+    description: &Description,
     cpu: Option<CpuTime>,
     folder: &Folder,
 ) -> Result<()> {
     let sampled = SampledStacks {
         data: STACKS.into(),
-        frequency: settings.frequency,
-        kernel: settings.kernel,
+        frequency: description.frequency,
+        sampler: description.sampler,
+        clock: description.clock,
+        kernel: description.has_kernel_time,
+        cut_places: collector.cut_places(),
         lost_samples: collector.lost_samples,
         cut_samples: collector.cut_samples,
         obstacles: collector.obstacles,
         bucket_milliseconds: collector.tally.bucket_milliseconds,
         tasks: collector.tasks().to_vec(),
     };
-    let mut manifest = folder.manifest(Recorded::Stacks(sampled));
+    let recorded = if description.is_run { Recorded::Run } else { Recorded::Stacks };
+    let mut manifest = folder.manifest(recorded(sampled));
     manifest.objects.clone_from(&collector.files.entries);
     // The manifest goes first: its objects and tasks only grow, so it also fits the older data.
     folder.write_manifest(&manifest)?;
@@ -127,15 +145,10 @@ mod tests {
             // As if they came from two CPUs.
             let later = events.split_off(events.len() / 2);
             let rounds = [later, events].map(|events| Message::Round { events, complete_until: 0 });
-            let settings =
-                Settings { frequency: 1000, kernel: true, build_ids: true, ring_bytes: 0 };
-            run(
-                rounds.into_iter().chain([Message::Ended(Some(CpuTime::default()))]),
-                settings,
-                false,
-                &folder,
-            )
-            .unwrap();
+            let description =
+                Description { frequency: 1000, has_kernel_time: true, ..Description::default() };
+            let end = Message::Ended { cpu: Some(CpuTime::default()), is_command: true };
+            run(rounds.into_iter().chain([end]), &description, &folder).unwrap();
 
             let profile = crate::load([path]).unwrap();
             let mut folded = Vec::new();

@@ -10,9 +10,9 @@ use std::time::{Duration, SystemTime};
 
 use nix::sys::stat::makedev;
 use nix::sys::statfs::{BTRFS_SUPER_MAGIC, OVERLAYFS_SUPER_MAGIC, statfs};
-use nix::time::{ClockId, clock_gettime};
 use procfs::process::{MMapPath, Process};
 
+use super::kernel;
 use crate::bytes::Bytes;
 use crate::capture::{FileIdentity, MappedCode};
 use crate::elf::{ElfFile, image, under};
@@ -71,12 +71,8 @@ enum Verdict {
 impl<'m> Sighting<'m> {
     /// `time` is in nanoseconds of the monotonic clock.
     pub fn new(pid: u32, mapped: &'m MappedCode, time: u64) -> Self {
-        let now = clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(Duration::ZERO, Duration::from);
-        Self {
-            pid,
-            mapped,
-            time: SystemTime::now() - now.saturating_sub(Duration::from_nanos(time)),
-        }
+        let age = Duration::from_nanos(kernel::now().saturating_sub(time));
+        Self { pid, mapped, time: SystemTime::now() - age }
     }
 
     /// Without a build ID, this tells apart the contents that one inode has had. `None` also
@@ -101,7 +97,8 @@ impl<'m> Sighting<'m> {
                 .as_bytes()
                 .starts_with(plain_path(self.mapped).as_os_str().as_bytes())
         });
-        let links = [mapped_file].into_iter().chain(descriptors).map(|link| (link, true));
+        let links = [mapped_file, self.in_proc("exe")].into_iter().chain(descriptors);
+        let links = links.map(|link| (link, true));
         for (path, is_held) in self.paths().map(|path| (path, false)).chain(links) {
             let (Ok(file), Ok(bytes)) = (path.metadata(), Bytes::map(&path)) else { continue };
             match self.judge(&path, &file, &bytes, is_held) {

@@ -3,14 +3,15 @@
 use std::io::{self, Write};
 
 use super::{mark, name_with_object};
-use crate::model::{Doubt, Function, Profile};
+use crate::model::{Clock, Doubt, Function, Profile};
 use crate::report::columns::{Columns, heat};
 use crate::report::decimals;
 
 pub fn write(profile: &Profile, out: &mut Columns) -> io::Result<()> {
     out.heading("Flat profile:")?;
     // Through f32, so that 1/300 is not given to 19 places.
-    out.line(&format!("Each sample counts as {} seconds.", profile.seconds_per_sample as f32))?;
+    let of = if profile.clock == Clock::Wall { ", running or waiting" } else { "" };
+    out.line(&format!("Each sample counts as {} seconds{of}.", profile.seconds_per_sample as f32))?;
     table(profile, out, usize::MAX)?;
     let legend = [
         (

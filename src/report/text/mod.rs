@@ -11,16 +11,18 @@ pub use flat::write_top_rows;
 use super::columns::{Columns, DIM};
 use super::{Style, omission};
 use crate::escape::printable;
-use crate::model::{Call, Doubt, Function, Origin, Profile};
+use crate::model::{Call, Clock, Doubt, Function, Origin, Profile, Source};
 
 const OUTSIDE: &str = "<outside>";
 
 pub fn write(profile: &Profile, style: Style, out: &mut dyn Write) -> io::Result<()> {
     type Part = fn(&Profile, &mut Columns) -> io::Result<()>;
-    let sections: [(bool, Part); 7] = [
+    let sections: [(bool, Part); 9] = [
         (style.flat && profile.objects.len() > 1, tables::objects),
         (style.flat && tables::has_entry_points(profile), tables::entry_points),
+        (style.flat && profile.source == Source::Run && profile.threads.len() > 1, tables::threads),
         (style.flat, flat::write),
+        (style.flat && profile.clock == Clock::Wall, tables::waiting),
         (style.lines && profile.functions.iter().any(|f| f.lines.is_some()), tables::lines),
         (!profile.processes.is_empty(), tables::spread),
         (style.graph, graph::write),

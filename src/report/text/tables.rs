@@ -1,4 +1,5 @@
-//! The smaller tables of the text report: objects, entry points, lines, processes and call pairs.
+//! The smaller tables of the text report: objects, threads, entry points, waiting, lines, processes
+//! and call pairs.
 
 use std::cmp::Reverse;
 use std::io;
@@ -6,7 +7,7 @@ use std::io;
 use super::{OUTSIDE, name_with_object, tag};
 use crate::english::count;
 use crate::escape::printable;
-use crate::model::{CallRole, Profile};
+use crate::model::{CallRole, Clock, Function, Profile};
 use crate::report::columns::{Columns, heat};
 use crate::report::{decimals, samples_by_object};
 
@@ -27,6 +28,43 @@ pub fn objects(profile: &Profile, out: &mut Columns) -> io::Result<()> {
         time_columns(out, profile, samples as f64);
         out.line(&printable(&object.path))
     })
+}
+
+pub fn threads(profile: &Profile, out: &mut Columns) -> io::Result<()> {
+    const MOST: usize = 20;
+    let is_wall = profile.clock == Clock::Wall;
+    out.heading("Time by thread:")?;
+    out.text("   time   seconds  ").text(if is_wall { "waiting  " } else { "" });
+    out.line("    pid      tid  name")?;
+    for thread in profile.threads.iter().take(MOST) {
+        time_columns(out, profile, thread.samples as f64);
+        if let Some(waiting) = thread.waiting_samples {
+            out.fixed(profile.seconds(waiting as f64), 7, decimals(profile)).text("  ");
+        }
+        out.number(thread.pid.into(), 7).text("  ").number(thread.tid.into(), 7).text("  ");
+        out.line(&printable(thread.name.as_deref().unwrap_or_default()))?;
+    }
+    if let Some(rest @ [_, ..]) = profile.threads.get(MOST..) {
+        time_columns(out, profile, rest.iter().map(|thread| thread.samples as f64).sum());
+        out.line(&format!("in {} more", rest.len()))?;
+    }
+    Ok(())
+}
+
+pub fn waiting(profile: &Profile, out: &mut Columns) -> io::Result<()> {
+    let waited = |function: &Function| function.total_waiting_samples.unwrap_or(0);
+    let mut functions: Vec<_> = profile.functions.iter().filter(|at| waited(at) > 0).collect();
+    functions.sort_by_key(|function| Reverse(waited(function)));
+    out.heading("Seconds waiting and running, each function with all that it calls:")?;
+    out.line("   time   waiting    running  name")?;
+    for function in functions {
+        let waiting = waited(function) as f64;
+        time_columns(out, profile, waiting);
+        let running = profile.seconds((function.total_samples - waiting).max(0.0));
+        name_with_object(out.fixed(running, 9, decimals(profile)).text("  "), profile, function);
+        out.end()?;
+    }
+    Ok(())
 }
 
 pub fn has_entry_points(profile: &Profile) -> bool {

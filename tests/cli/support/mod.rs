@@ -70,6 +70,19 @@ impl Dir {
         self.sh("chmod 777 .; cp $(command -v soprof) .");
     }
 
+    /// Makes `./ordinary`, which runs a command where perf is forbidden, and not as root. It
+    /// finds `soprof`, and may write here.
+    pub fn with_ordinary_user(self) -> Self {
+        self.open_to_all();
+        self.sh("cc $T/without_perf.c -o without_perf");
+        let user = if self.sh("id -u") == "0\n" { AS_NOBODY } else { "" };
+        let script =
+            format!("#!/bin/sh\nHOME=$PWD PATH=$PWD:$PATH exec {user} ./without_perf \"$@\"");
+        self.write("script", script);
+        self.sh("install script ordinary");
+        self
+    }
+
     /// Compiles `source`, with the usual headers before it.
     pub fn cc(&self, source: &str, flags: &str) {
         let headers = ["dlfcn", "fcntl", "pthread", "signal", "stdio", "sys/mman", "unistd"];

@@ -59,6 +59,12 @@ impl Report {
         self.total(name) / self.samples() as f64
     }
 
+    /// The function's total time.
+    #[track_caller]
+    pub fn seconds(&self, name: &str) -> f64 {
+        self.total(name) * self.0["seconds_per_sample"].as_f64().unwrap()
+    }
+
     #[track_caller]
     pub fn calls(&self, name: &str) -> Option<u64> {
         self.function(name)["calls"].as_u64()

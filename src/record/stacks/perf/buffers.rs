@@ -10,8 +10,8 @@ use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::{Pid, geteuid};
 
 use super::ring::page_size;
-use super::setting;
 use crate::record::job::Job;
+use crate::record::stacks::kernel::setting;
 
 const LARGEST_RING: usize = 8 << 20;
 const SMALLEST_RING: usize = 16 << 10;

@@ -10,7 +10,8 @@ use nix::libc::CLOCK_MONOTONIC;
 use nix::unistd::{SysconfVar, sysconf};
 use perf_event_open_sys::bindings::*;
 
-use crate::capture::{Architecture, PerfRecords};
+use crate::capture::PerfRecords;
+use crate::record::stacks::kernel::ARCHITECTURE;
 
 /// A record's size is 16 bits, and the registers need some of that.
 const MOST_STACK_BYTES: usize = 63 << 10;
@@ -115,8 +116,7 @@ pub fn page_size() -> usize {
 
 /// The format of this machine's rings.
 pub fn records() -> PerfRecords {
-    let is_x86 = cfg!(target_arch = "x86_64");
-    PerfRecords::new(if is_x86 { Architecture::X86_64 } else { Architecture::Aarch64 })
+    PerfRecords::new(ARCHITECTURE)
 }
 
 /// A ring should hold 32 samples. A small one holds as few as 8, or stacks would be too short.

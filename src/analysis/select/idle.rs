@@ -1,0 +1,82 @@
+//! By the wall clock, a pool of 200 idle threads has 200 times the time of the one that works.
+//! This takes their waiting out of the total.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::Selected;
+use super::by_stacks::keep_samples;
+use crate::analysis::evidence::Evidence;
+use crate::model::{Clock, Finding, FunctionId, Sample, State};
+
+/// A thread is parked where it waits for this much of its time.
+const PARKED: f64 = 0.9;
+/// Threads that wait in these want to work.
+const LOCKS: [&str; 4] = ["mutex_lock", "Mutex", "rwlock", "lll_lock_wait"];
+/// Waiting in these is waiting for other threads.
+const JOINS: [&str; 3] = ["pthread_join", "pthread_clockjoin", "thrd_join"];
+
+/// The rows of a stack, from the innermost outward.
+type Path = Vec<FunctionId>;
+
+pub fn leave_out(selected: Selected) -> Selected {
+    let evidence = &selected.evidence;
+    if evidence.header.clock != Clock::Wall {
+        return selected;
+    }
+    let idle = idle_tasks(evidence);
+    let is_idle = |sample: &Sample| {
+        sample.state == State::Waiting && idle.get(&sample.task) == Some(&path(evidence, sample))
+    };
+    let samples: Vec<_> = evidence.samples.list.iter().filter(|at| is_idle(at)).collect();
+    if samples.is_empty() {
+        return selected;
+    }
+    let weight: u64 = samples.iter().map(|sample| sample.weight).sum();
+    let keys: FxHashSet<_> = samples.into_iter().map(Sample::key).collect();
+
+    let mut selected = keep_samples(selected, |sample| !keys.contains(&sample.key()));
+    let Evidence { header, findings, .. } = &mut selected.evidence;
+    header.total_samples -= weight;
+    header.idle_samples = Some(weight);
+    header.idle_functions = selected.is_shown.iter().filter(|&&is_shown| !is_shown).count() as u64;
+    let seconds = weight as f64 * header.seconds_per_sample;
+    findings.add(Finding::IdleThreads { threads: idle.len() as u64, seconds }, Vec::new());
+    selected
+}
+
+fn path(evidence: &Evidence, sample: &Sample) -> Path {
+    evidence.samples.stacks.frames(sample.stack).map(|frame| frame.row).collect()
+}
+
+/// Those that are parked in the same place as another, unless they are what the rest waits for.
+fn idle_tasks(evidence: &Evidence) -> FxHashMap<u32, Path> {
+    let passes = |path: &Path, names: &[&str]| {
+        path.iter().any(|&id| names.iter().any(|name| evidence.rows[id].name.contains(name)))
+    };
+    let mut totals = vec![0; evidence.tasks.len()];
+    let mut waits: FxHashMap<(u32, Path), u64> = FxHashMap::default();
+    for sample in &evidence.samples.list {
+        totals[sample.task as usize] += sample.weight;
+        if sample.state == State::Waiting {
+            *waits.entry((sample.task, path(evidence, sample))).or_default() += sample.weight;
+        }
+    }
+    waits.retain(|&(task, _), &mut weight| weight as f64 >= PARKED * totals[task as usize] as f64);
+
+    let mut pools: FxHashMap<Path, Vec<u32>> = FxHashMap::default();
+    let mut joiners = FxHashSet::default();
+    for (task, path) in waits.into_keys() {
+        let thread = &evidence.tasks[task as usize];
+        if passes(&path, &JOINS) {
+            joiners.insert(task);
+        } else if thread.tid != thread.pid && !passes(&path, &LOCKS) {
+            pools.entry(path).or_default().push(task);
+        }
+    }
+    let mut idle = FxHashMap::default();
+    for (path, tasks) in pools.into_iter().filter(|(_, tasks)| tasks.len() > 1) {
+        idle.extend(tasks.into_iter().map(|task| (task, path.clone())));
+    }
+    let mut others = (0..).zip(totals).filter(|&(task, all)| all > 0 && !idle.contains_key(&task));
+    if others.all(|(task, _)| joiners.contains(&task)) { FxHashMap::default() } else { idle }
+}

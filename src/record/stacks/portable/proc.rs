@@ -1,0 +1,79 @@
+//! What `/proc` tells of a thread without disturbing it.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::sync::LazyLock;
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use procfs::FromRead;
+use procfs::process::{Schedstat, Stat};
+
+use super::ledger::Usage;
+
+/// Descriptors below this may stay open. The command has been forked, and keeps its own limit.
+static MOST_DESCRIPTORS: LazyLock<u64> = LazyLock::new(|| {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or_default();
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard) / 2
+});
+
+/// One that is read again and again. Opening it costs more than reading it.
+pub struct ProcFile {
+    path: String,
+    kept: Option<File>,
+}
+
+impl ProcFile {
+    pub fn new(path: String) -> Self {
+        Self { path, kept: None }
+    }
+
+    fn read<T>(&mut self, parse: impl FnOnce(&[u8]) -> Option<T>) -> Option<T> {
+        let file = self.kept.take().or_else(|| File::open(&self.path).ok())?;
+        let mut room = [0; 1024];
+        let length = file.read_at(&mut room, 0).ok()?;
+        self.kept = Some(file).filter(|file| (file.as_raw_fd() as u64) < *MOST_DESCRIPTORS);
+        parse(&room[..length])
+    }
+
+    pub fn stat(&mut self) -> Option<Stat> {
+        self.read(|text| Stat::from_read(text).ok())
+    }
+}
+
+pub struct ThreadFiles {
+    pub stat: ProcFile,
+    schedstat: ProcFile,
+    syscall: ProcFile,
+}
+
+impl ThreadFiles {
+    pub fn new(pid: u32, tid: u32) -> Self {
+        let file = |name| ProcFile::new(format!("/proc/{pid}/task/{tid}/{name}"));
+        Self { stat: file("stat"), schedstat: file("schedstat"), syscall: file("syscall") }
+    }
+
+    /// Exact for a thread that is off its CPU, and else as old as the scheduler's last tick.
+    pub fn usage(&mut self) -> Option<Usage> {
+        match self.schedstat.read(|text| Schedstat::from_read(text).ok()) {
+            Some(Schedstat { sum_exec_runtime, run_delay, pcount: turns @ 1.., .. }) => {
+                Some(Usage { running: sum_exec_runtime, queued: run_delay, turns })
+            }
+            // A kernel without CONFIG_SCHED_INFO has only coarse times.
+            _ => self.stat.stat().map(|stat| Usage {
+                running: (stat.utime + stat.stime) * (1_000_000_000 / procfs::ticks_per_second()),
+                ..Usage::default()
+            }),
+        }
+    }
+
+    /// The stack pointer and the program counter of a thread that waits.
+    pub fn waiting_place(&mut self) -> Option<(u64, u64)> {
+        self.syscall.read(|text| {
+            let mut fields = str::from_utf8(text).ok()?.split_ascii_whitespace().rev();
+            let mut number = || u64::from_str_radix(fields.next()?.strip_prefix("0x")?, 16).ok();
+            let pc = number()?;
+            Some((number()?, pc))
+        })
+    }
+}

@@ -1,0 +1,190 @@
+//! The loop that runs beside the program, and hands its events to the collector in rounds.
+
+use std::mem::take;
+use std::sync::mpsc::{SyncSender, TrySendError};
+use std::time::Instant;
+
+use super::kernel;
+use super::perf::Perf;
+use super::portable::Portable;
+use super::saver::{Description, Message};
+use super::target::Target;
+use super::trace::Tracer;
+use crate::capture::{Event, EventKind};
+use crate::error::Error;
+use crate::model::CpuTime;
+use crate::record::child::A_WHILE;
+use crate::record::live::LiveMark;
+
+pub enum Failure {
+    /// The kernel does not let us trace.
+    Forbidden(Error),
+    NotRun(Error),
+}
+
+pub struct Watch<'t> {
+    target: &'t mut Target,
+    perf: Option<Perf>,
+    portable: Option<Portable>,
+    tracer: Option<Tracer>,
+    collector: SyncSender<Message>,
+    /// Those that the collector has not taken yet.
+    events: Vec<Event>,
+    is_collector_behind: bool,
+    /// Of a process that was running already: when we came, and when it was last seen.
+    cpu_times: [Option<CpuTime>; 2],
+}
+
+impl<'t> Watch<'t> {
+    pub fn start(
+        target: &'t mut Target,
+        perf: Option<Perf>,
+        description: &Description,
+        collector: SyncSender<Message>,
+    ) -> Result<Self, Failure> {
+        let mut portable =
+            perf.is_none().then(|| Portable::new(description.frequency, description.clock));
+        let (mut tracer, mut cpu_time) = (None, None);
+        match target {
+            Target::Command(child) => {
+                if portable.is_some() {
+                    tracer = Some(Tracer::of_command(child.pid()).map_err(Failure::Forbidden)?);
+                }
+                child.release();
+            }
+            Target::Process(process) => {
+                let attached = Tracer::of_process(process.pid, &mut portable);
+                tracer = Some(attached.map_err(Failure::Forbidden)?);
+                cpu_time = process.cpu_time();
+            }
+        }
+        let (events, cpu_times) = (Vec::new(), [cpu_time; 2]);
+        let is_collector_behind = false;
+        Ok(Self {
+            target,
+            perf,
+            portable,
+            tracer,
+            collector,
+            events,
+            is_collector_behind,
+            cpu_times,
+        })
+    }
+
+    /// Returns the exit status, and what the user should hear.
+    pub fn run(mut self, live: &LiveMark) -> Result<(u8, Vec<String>), Failure> {
+        let mut last_round = Instant::now();
+        let status = loop {
+            self.wait();
+            if let Some(status) = self.serve() {
+                break status;
+            }
+            let is_due = last_round.elapsed() >= A_WHILE;
+            if is_due {
+                last_round = Instant::now();
+                live.refresh();
+                self.follow_target();
+            }
+            if self.gather() || is_due {
+                self.send_round();
+            }
+        };
+        self.finish(status)
+    }
+
+    fn wait(&mut self) {
+        let sampler = self.portable.as_ref().filter(|_| !self.is_collector_behind);
+        let most = sampler.map_or(A_WHILE, |sampler| sampler.time_to_tick().min(A_WHILE));
+        self.target.wait(&self.perf.as_ref().map(Perf::buffers).unwrap_or_default(), most);
+    }
+
+    /// Returns the exit status once it is over.
+    fn serve(&mut self) -> Option<u8> {
+        if let Some(tracer) = &mut self.tracer {
+            tracer.serve(&mut self.portable);
+            // One at a time, so that no thread stands still while the others are looked at.
+            while !self.is_collector_behind
+                && let Some(thread) = self.portable.as_mut().and_then(Portable::next_to_interrupt)
+            {
+                tracer.interrupt(thread);
+                tracer.serve(&mut self.portable);
+            }
+        }
+        let traced = self.tracer.as_ref().map(Tracer::status);
+        match &self.target {
+            Target::Command(child) => traced.unwrap_or_else(|| child.status()),
+            Target::Process(process) => {
+                (process.is_time_up() || traced.flatten().is_some()).then_some(0)
+            }
+        }
+    }
+
+    fn follow_target(&mut self) {
+        match self.target {
+            Target::Command(child) if self.tracer.as_mut().is_some_and(Tracer::stays_stopped) => {
+                child.follow_stop();
+            }
+            Target::Command(_) => {}
+            Target::Process(process) => {
+                self.cpu_times[1] = process.cpu_time().or(self.cpu_times[1])
+            }
+        }
+    }
+
+    /// Returns whether the events should not wait. A file must be opened before it is deleted.
+    fn gather(&mut self) -> bool {
+        let known = self.events.len();
+        self.events.extend(self.portable.iter_mut().flat_map(Portable::take_events));
+        let is_map = |event: &Event| matches!(event.kind, EventKind::Map(_));
+        self.perf.is_some() || self.events[known..].iter().any(is_map)
+    }
+
+    fn round(&mut self) -> Message {
+        // Whatever happened before this moment is in the rings by the time they are read.
+        let complete_until = kernel::now();
+        if let Some(perf) = &mut self.perf {
+            perf.drain(&mut self.events);
+        }
+        Message::Round { events: take(&mut self.events), complete_until }
+    }
+
+    /// A traced program must not wait for the collector, so it is sampling that pauses. If the
+    /// collector has failed, the command still runs to its end.
+    fn send_round(&mut self) {
+        let round = match self.is_collector_behind {
+            true => Message::Round { events: take(&mut self.events), complete_until: 0 },
+            false => self.round(),
+        };
+        self.is_collector_behind = false;
+        if let Err(TrySendError::Full(Message::Round { events, .. })) =
+            self.collector.try_send(round)
+        {
+            (self.events, self.is_collector_behind) = (events, true);
+        }
+    }
+
+    fn finish(mut self, status: u8) -> Result<(u8, Vec<String>), Failure> {
+        let mut remarks = Vec::new();
+        if let Some(tracer) = self.tracer.take() {
+            remarks = tracer.leave(&mut self.portable);
+        }
+        remarks.extend(self.portable.iter_mut().flat_map(Portable::finish));
+        self.follow_target();
+        let cpu = match self.target {
+            Target::Command(child) => {
+                child.confirm_start().map_err(Failure::NotRun)?;
+                child.cpu_time()
+            }
+            Target::Process(_) => self.cpu_times[0].zip(self.cpu_times[1]).map(|(first, last)| {
+                CpuTime { user: last.user - first.user, system: last.system - first.system }
+            }),
+        };
+        self.gather();
+        let is_command = matches!(self.target, Target::Command(_));
+        for message in [self.round(), Message::Ended { cpu, is_command }] {
+            let _ = self.collector.send(message);
+        }
+        Ok((status, remarks))
+    }
+}

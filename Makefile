@@ -40,7 +40,7 @@ lint:
 	$(CARGO) clippy --manifest-path tests/fuzz/Cargo.toml --target-dir $(CARGO_TARGET_DIR) -- --deny warnings
 	RUSTDOCFLAGS='--deny warnings' $(CARGO) doc --locked --no-deps --lib
 	tests/browser/lint
-	shellcheck .ci/run tests/browser/lint tests/fuzz/run tests/install tests/samples/*/make
+	shellcheck .ci/run tests/aarch64/* tests/browser/lint tests/fuzz/run tests/install tests/samples/*/make
 
 bench:
 	$(CARGO) bench --locked --bench peers

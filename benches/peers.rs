@@ -13,10 +13,14 @@ const SOPROF: &str = env!("CARGO_BIN_EXE_soprof");
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 const LEAST_ROUNDS: usize = 5;
 const COMPILE: &str = "/usr/bin/clang++ -O2 -c $T/heavy.cpp -o /dev/null";
+const PERF: &str = "perf record -q --no-buildid-cache -e cpu-clock --call-graph dwarf -o perf.data";
+const MINUTE: Duration = Duration::from_secs(60);
 
 struct Cost {
     seconds: f64,
     megabytes: f64,
+    /// The time of each round.
+    rounds: Vec<f64>,
 }
 
 fn main() {
@@ -25,13 +29,14 @@ fn main() {
         .and_then(|()| env::set_current_dir(&folder))
         .expect("a folder for the inputs");
     make("shim.so", "cc -shared -fPIC $T/sprof_shim.c -o shim.so");
-    let cases: [(&str, fn()); 6] = [
+    let cases: [(&str, fn()); 7] = [
         ("tree", tree),
         ("llvm", llvm),
         ("sqlite", sqlite),
         ("gperftools", gperftools),
         ("gmon", gmon),
         ("record", record),
+        ("portable", portable),
     ];
     let wanted =
         env::args().skip(1).find(|argument| !argument.starts_with('-')).unwrap_or_default();
@@ -135,10 +140,7 @@ fn gmon() {
 
 fn record() {
     let work = COMPILE.replace("$T", &format!("{ROOT}/testlibs"));
-    let perf = format!(
-        "perf record -q --no-buildid-cache -e cpu-clock -F 1000 --call-graph dwarf -o perf.data \
-         {work}"
-    );
+    let perf = format!("{PERF} -F 1000 {work}");
     let [ours, alone, perf] =
         measure([&format!("{SOPROF} record --stacks -o stacks {work}"), &work, &perf]);
     compare("record --stacks, clang alone", &ours, &alone, None);
@@ -153,6 +155,57 @@ fn record() {
         "a tenth",
         ours <= theirs / 10.0,
     );
+}
+
+fn portable() {
+    make(
+        "server",
+        "cc -O2 -fPIC -shared $T/shares.c -o libshares.so
+         cc -O2 -pthread $T/server.c ./libshares.so -o server",
+    );
+    let clang = COMPILE.replace("$T", &format!("{ROOT}/testlibs"));
+    for (name, work, most) in [
+        ("clang", &*clang, 1.05),
+        ("SQLite", &sqlite_work(), 1.05),
+        ("200 threads", "./server 197 200", 1.1),
+    ] {
+        let [alone, ours, perf] = measure_for(
+            MINUTE,
+            [
+                work,
+                &format!("{SOPROF} run --no-count --sampler portable -o stacks -- {work}"),
+                &format!("{PERF} -F 250 {work}"),
+            ],
+        );
+        slowdown(&format!("portable sampler, {name}"), &ours, &alone, Some(most));
+        slowdown("  perf record at the same rate", &perf, &alone, None);
+    }
+}
+
+/// About two seconds of it.
+fn sqlite_work() -> String {
+    make(
+        "work.sql",
+        "for i in 1 2 3 4; do echo .open :memory:; cat $T/workload.sql; done >work.sql",
+    );
+    "/usr/bin/sqlite3 -init work.sql".into()
+}
+
+/// The median of the rounds' ratios, and their quartiles.
+fn slowdown(name: &str, with: &Cost, alone: &Cost, most: Option<f64>) {
+    let mut ratios: Vec<_> = with.rounds.iter().zip(&alone.rounds).map(|(a, b)| a / b).collect();
+    ratios.sort_by(f64::total_cmp);
+    let [low, median, high] = [1, 2, 3].map(|quarter| ratios[ratios.len() * quarter / 4]);
+    let line = format!(
+        "{name:34} {:.2} s against {:.2} s: {median:.3}x ({low:.3} to {high:.3}), {} rounds",
+        with.seconds,
+        alone.seconds,
+        ratios.len()
+    );
+    match most {
+        Some(most) => verdict(&line, &format!("at most {most}x"), median <= most),
+        None => println!("{line}"),
+    }
 }
 
 fn against_sprof(arguments: &str) -> [Cost; 2] {
@@ -175,9 +228,13 @@ fn make(product: &str, script: &str) {
     }
 }
 
+fn measure<const N: usize>(commands: [&str; N]) -> [Cost; N] {
+    measure_for(Duration::from_secs(4), commands)
+}
+
 /// Each command's median wall time, and its peak memory in a run that also warms up. The commands
 /// take turns, so that a drift in the machine's speed affects them alike.
-fn measure<const N: usize>(commands: [&str; N]) -> [Cost; N] {
+fn measure_for<const N: usize>(least: Duration, commands: [&str; N]) -> [Cost; N] {
     let run = |prefix: &[&str], command: &str| {
         let mut words = prefix.iter().copied().chain(command.split_whitespace());
         let mut process = Command::new(words.next().expect("a command"));
@@ -185,7 +242,8 @@ fn measure<const N: usize>(commands: [&str; N]) -> [Cost; N] {
         // sprof runs only with this.
         process.envs(command.starts_with("sprof").then_some(("LD_PRELOAD", "./shim.so")));
         let start = Instant::now();
-        let status = process.stdout(Stdio::null()).stderr(Stdio::null()).status();
+        let status =
+            process.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).status();
         assert!(
             status.is_ok_and(|status| status.success()),
             "this failed or is not installed: {command:.200}"
@@ -198,7 +256,7 @@ fn measure<const N: usize>(commands: [&str; N]) -> [Cost; N] {
     });
     let start = Instant::now();
     for round in 0.. {
-        if round >= LEAST_ROUNDS && start.elapsed() > Duration::from_secs(4) {
+        if round >= LEAST_ROUNDS && start.elapsed() > least {
             break;
         }
         results
@@ -207,8 +265,13 @@ fn measure<const N: usize>(commands: [&str; N]) -> [Cost; N] {
             .for_each(|((_, times), command)| times.push(run(&[], command)));
     }
     results.map(|(kibibytes, mut times)| {
+        let rounds = times.iter().map(Duration::as_secs_f64).collect();
         times.sort();
-        Cost { seconds: times[times.len() / 2].as_secs_f64(), megabytes: kibibytes * 1024.0 / 1e6 }
+        Cost {
+            seconds: times[times.len() / 2].as_secs_f64(),
+            megabytes: kibibytes * 1024.0 / 1e6,
+            rounds,
+        }
     })
 }
 

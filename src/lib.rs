@@ -28,6 +28,7 @@ mod escape;
 mod input;
 mod load;
 mod model;
+mod patch;
 mod paths;
 mod record;
 mod report;

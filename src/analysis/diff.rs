@@ -10,8 +10,8 @@ use super::{Names, Narrowing, Options, join, name, notes, saved, select};
 use crate::english::{list, percent};
 use crate::error::{Error, Result};
 use crate::model::{
-    Change, Diff, Figures, Finding, FunctionId, FunctionKind, Note, Presence, Profile, SCHEMA,
-    SampledTime, Source, TotalChange, Unlikeness,
+    CallsChange, Change, Diff, Figures, Finding, FunctionId, FunctionKind, Growth, Note, Presence,
+    Profile, SCHEMA, SampledTime, Source, TotalChange, Unlikeness,
 };
 use crate::paths::base_name;
 
@@ -29,6 +29,9 @@ pub fn diff(old: Profile, new: Profile, narrowing: &Narrowing, is_narrowed: bool
         (Source::Gmon, Source::Gmon) => SampledTime::Program,
         _ => SampledTime::Total,
     };
+    let are_runs = [&old, &new]
+        .iter()
+        .all(|side| side.source == Source::Run && side.functions.iter().any(|f| f.calls.is_some()));
     let periods = [old.seconds_per_sample, new.seconds_per_sample];
     let sides = [aggregated(old, narrowing)?, aggregated(new, narrowing)?];
     let [old_seconds, new_seconds] = sides.each_ref().map(|side| seconds(side, is_narrowed));
@@ -69,6 +72,7 @@ pub fn diff(old: Profile, new: Profile, narrowing: &Narrowing, is_narrowed: bool
             .then(b.total_change_seconds.abs().total_cmp(&a.total_change_seconds.abs()))
             .then(b.calls_change.map(i64::unsigned_abs).cmp(&a.calls_change.map(i64::unsigned_abs)))
     });
+    let calls = are_runs.then(|| calls_change(&functions));
     let omitted_functions = functions.len().saturating_sub(narrowing.top.unwrap_or(usize::MAX));
     functions.truncate(functions.len() - omitted_functions);
     let total = |(a, b): (f64, f64)| TotalChange {
@@ -83,10 +87,27 @@ pub fn diff(old: Profile, new: Profile, narrowing: &Narrowing, is_narrowed: bool
         sampled: total((old_seconds, new_seconds)),
         what,
         command: cpu_seconds.map(total),
+        calls,
         functions,
         omitted_functions,
         notes,
     })
+}
+
+fn calls_change(functions: &[Change]) -> CallsChange {
+    let growth =
+        |change: &Change| Growth { old: change.old.all_calls(), new: change.new.all_calls() };
+    let sum = |all: Growth, more: Growth| Growth {
+        old: all.old.saturating_add(more.old),
+        new: all.new.saturating_add(more.new),
+    };
+    let is_exact = |side: Figures| side.all_calls() > 0 && !side.are_calls_doubted;
+    let comparable = functions.iter().filter(|change| is_exact(change.old) && is_exact(change.new));
+    let steepest = comparable.max_by(|a, b| growth(a).percent().total_cmp(&growth(b).percent()));
+    CallsChange {
+        all: functions.iter().map(growth).fold(Growth { old: 0, new: 0 }, sum),
+        steepest: steepest.map(|change| (change.name.clone(), growth(change))),
+    }
 }
 
 /// Nothing compared with nothing would pass any threshold.
@@ -225,6 +246,8 @@ fn figures(side: Aggregated, keys: Keys) -> Vec<(String, Figures)> {
             false => side.graph.totals[id],
         }),
         calls: merged.rows[new_ids[id]].count.from_others,
+        recursive_calls: merged.rows[new_ids[id]].count.from_itself,
+        are_calls_doubted: merged.rows[new_ids[id]].count.is_doubted,
     };
     by_key.into_iter().map(|(key, id)| (key, figures(id))).collect()
 }

@@ -20,6 +20,8 @@ pub struct Evidence {
     pub starts_at_entry_points: bool,
     /// At most one for each caller and callee.
     pub links: Vec<Link>,
+    /// Sorted, for listings. They are in terms of code, so no change to the rows concerns them.
+    pub sites: Vec<CountedSite>,
     pub findings: Findings,
     pub has_lines: bool,
     /// What [`Place::Saved`] refers to.
@@ -190,6 +192,15 @@ impl Link {
     pub fn passes_time(&self) -> bool {
         self.proof != Proof::Possible && !self.is_recursive()
     }
+}
+
+/// An instruction whose calls to one callee were counted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct CountedSite {
+    pub object: usize,
+    /// An address within it.
+    pub address: u64,
+    pub count: u64,
 }
 
 /// How a link is known. Of several ways, the first stands for all. See [`crate::Origin`].

@@ -75,6 +75,9 @@ impl Merger {
         let renumbered =
             |&place: &CutPlace| CutPlace { object: objects[place.object as usize], ..place };
         sum.cut_places.extend(input.cut_places.iter().map(renumbered));
+        if let Some(more) = input.exact_counts {
+            sum.exact_counts.get_or_insert_default().add(more, &objects);
+        }
         let stacks =
             sum.samples.stacks.graft(&input.samples.stacks, |frame| frame.renumbered(&objects));
 
@@ -170,6 +173,7 @@ fn properties(recording: &Recording) -> Recording {
         tasks: Vec::new(),
         samples: Samples::default(),
         counts: Vec::new(),
+        exact_counts: None,
         findings: Vec::new(),
         cut_places: Vec::new(),
         ..*recording
@@ -237,6 +241,9 @@ fn mismatch(
     if let Some(cause) = other_sampling(sampling(sum), sampling(input)) {
         return Some(cause);
     }
+    if let Some(path) = counted_in_only_one(sum, input) {
+        return Some(format!("only one of them has the calls in {} counted", path.display()));
+    }
     let (ours, theirs) = sum.scope.region().zip(input.scope.region())?;
     if let Scope::Program(_) = sum.scope
         && ours != theirs
@@ -252,6 +259,20 @@ fn mismatch(
         .eq(input_counts.iter().map(|set| set.counting));
     let is_same = is_counted_alike && (a.is_given() || b.is_given() || is_same_build(a, b));
     (!is_same).then(|| OTHER_OBJECT.into())
+}
+
+/// An object that ran in both. Its counts would not go with its time.
+fn counted_in_only_one<'r>(a: &'r Recording, b: &'r Recording) -> Option<&'r Path> {
+    let counted = |recording: &'r Recording| {
+        let objects = recording.exact_counts.iter().flat_map(|counts| &counts.coverage.objects);
+        objects.map(|&object| &recording.objects[object as usize].path)
+    };
+    let find = |one, other: &'r Recording| {
+        counted(one).find(|&path| {
+            other.objects.iter().any(|at| at.path == *path) && counted(other).all(|at| at != path)
+        })
+    };
+    find(a, b).or_else(|| find(b, a)).map(PathBuf::as_path)
 }
 
 pub(super) const OTHER_OBJECT: &str =

@@ -41,7 +41,8 @@ pub fn project(mut aggregated: Aggregated, objects: &[Located], options: &Option
             line_indices.extend(indices.into_iter().map(|(at, index)| ((function.id, at), index)));
         }
         if !objects.is_empty() {
-            listing::add(&mut functions, &places, evidence.header.total_samples, objects, options);
+            let total = evidence.header.total_samples;
+            listing::add(&mut functions, &places, &evidence.sites, total, objects, options);
         }
     }
 

@@ -138,6 +138,9 @@ fn describe(binary: &Binary, code: Code) -> Row {
 
 fn unknown(binary: Option<&Binary>, recorded: &RecordedObject) -> Row {
     let path = binary.map_or(&recorded.path, |binary| &binary.path).to_string_lossy();
+    if path == RecordedObject::OVERHEAD {
+        return Row { kind: FunctionKind::Overhead, name: "<overhead>".into(), ..Row::default() };
+    }
     let name = match &*path {
         RecordedObject::KERNEL => "<kernel>".into(),
         RecordedObject::UNMAPPED => "<unknown>".into(),

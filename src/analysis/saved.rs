@@ -44,6 +44,7 @@ pub fn evidence(profile: Profile) -> Evidence {
         tasks: vec![Task::default()],
         samples,
         has_stacks,
+        sites: Vec::new(),
         starts_at_entry_points: calls.iter().any(|call| call.role == CallRole::EntryPoint),
         links: join::links(calls.iter().map(link).collect(), functions.len()),
         findings,

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::FileId;
+use super::{FileId, Stubs};
 
 #[derive(Clone, Copy)]
 struct Segment {
@@ -17,6 +17,7 @@ struct Segment {
 #[derive(Default)]
 struct AddressSpace {
     segments: BTreeMap<u64, Segment>,
+    stubs: Vec<Stubs>,
     /// Besides the first. The memory stays until the last thread has gone.
     other_threads: usize,
 }
@@ -34,8 +35,8 @@ impl AddressSpaces {
         if pid == parent {
             process.other_threads += 1;
         } else {
-            let segments = process.segments.clone();
-            self.0.insert(pid, AddressSpace { segments, other_threads: 0 });
+            let (segments, stubs) = (process.segments.clone(), process.stubs.clone());
+            self.0.insert(pid, AddressSpace { segments, stubs, other_threads: 0 });
         }
     }
 
@@ -75,6 +76,17 @@ impl AddressSpaces {
                 );
             }
         }
+    }
+
+    pub fn add_stubs(&mut self, pid: u32, new: Stubs) {
+        let all = &mut self.0.entry(pid).or_default().stubs;
+        let Range { start, end } = new.addresses;
+        all.retain(|old| old.addresses.end <= start || end <= old.addresses.start);
+        all.push(new);
+    }
+
+    pub fn stubs_at(&self, pid: u32, address: u64) -> Option<&Stubs> {
+        self.0.get(&pid)?.stubs.iter().find(|stubs| stubs.addresses.contains(&address))
     }
 
     /// The file at `address`, and the offset in it.

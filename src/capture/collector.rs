@@ -5,12 +5,15 @@ use std::cmp::Reverse;
 use rustc_hash::FxHashMap;
 
 use super::address_spaces::AddressSpaces;
+use super::counts;
 use super::events::{Event, EventKind, MappedCode, Snapshot, Weight};
 use super::tally::Tally;
 use super::tasks::Tasks;
 use super::unwinder::{self, Cursor, Unwinder, Unwound};
 use crate::elf::Binary;
-use crate::model::{CutPlace, Frame, Obstacles, RecordedObject, Sample, StackId, State, Task};
+use crate::model::{
+    CutPlace, ExactCounts, Frame, Moved, Obstacles, RecordedObject, Sample, StackId, State, Task,
+};
 
 const MOST_FRAMES: usize = 4096;
 const MOST_CUT_PLACES: usize = 100;
@@ -48,6 +51,8 @@ pub struct Collector<F> {
     pub lost_samples: u64,
     pub cut_samples: u64,
     pub obstacles: Obstacles,
+    pub counts: Option<ExactCounts>,
+    modules: Vec<FileId>,
     /// By object and address: the samples whose stacks were cut there.
     cut_places: FxHashMap<(u32, u64), u64>,
     /// Where each thread was last seen waiting.
@@ -67,6 +72,8 @@ impl<'a, F: MappedFiles<'a>> Collector<F> {
             lost_samples: 0,
             cut_samples: 0,
             obstacles: Obstacles::default(),
+            counts: None,
+            modules: Vec::new(),
             cut_places: FxHashMap::default(),
             waits: FxHashMap::default(),
             spaces: AddressSpaces::default(),
@@ -99,6 +106,11 @@ impl<'a, F: MappedFiles<'a>> Collector<F> {
                 }
             }
             EventKind::Unmap(addresses) => self.spaces.unmap(pid, addresses),
+            EventKind::Stubs(stubs) => self.spaces.add_stubs(pid, stubs),
+            EventKind::Module(mapped) => self.modules.push(self.files.open(pid, time, &mapped)),
+            EventKind::Counts(all) => {
+                self.counts = Some(counts::place(*all, &self.modules, &mut self.files));
+            }
             EventKind::Map(mapped) => {
                 let file = self.files.open(pid, time, &mapped);
                 self.spaces.map(pid, mapped.addresses, mapped.offset, file);
@@ -187,12 +199,31 @@ impl<'a, F: MappedFiles<'a>> Collector<F> {
         Frame::Native { object: self.files.object(file), address: 0 }
     }
 
+    /// Moves a cursor in soprof's own code to the program's. Returns false if the stack ends there.
+    fn leave_stubs(&mut self, pid: u32, cursor: &mut Cursor, frames: &mut Vec<Frame>) -> bool {
+        let Some(stubs) = self.spaces.stubs_at(pid, cursor.pc()) else { return true };
+        // A library may have taken the place of stubs that are gone.
+        if self.spaces.find(pid, cursor.pc()).is_some_and(|(file, _)| self.files.is_file(file)) {
+            return true;
+        }
+        if let Some(origin) = Moved::origin_of(&stubs.moved, cursor.pc() - stubs.addresses.start) {
+            cursor.move_to(origin.wrapping_add(stubs.bias));
+            return true;
+        }
+        frames.push(self.frame_without_file(RecordedObject::OVERHEAD));
+        cursor.pop_return_address().is_some()
+    }
+
     /// Returns whether the outermost frame was reached.
     fn unwind(&mut self, pid: u32, mut cursor: Cursor, frames: &mut Vec<Frame>) -> bool {
         let mut follows_signal = false;
         // The frames after so many were worked out from the code, and are not confirmed yet.
         let mut certain = None;
         while frames.len() < MOST_FRAMES {
+            if cursor.is_interrupted && !self.leave_stubs(pid, &mut cursor, frames) {
+                break;
+            }
+            follows_signal &= cursor.is_interrupted;
             let Some((file, offset)) = self.spaces.find(pid, cursor.instruction()) else { break };
             let object = self.files.object(file);
             // Readers step back one byte from every frame but the first and those after a signal.

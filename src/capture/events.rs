@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use super::Architecture;
+use crate::model::{Coverage, ExactArc, Moved, Skip};
 
 #[derive(Debug, PartialEq)]
 pub struct Event {
@@ -21,6 +23,12 @@ pub enum EventKind {
     StillWaiting(u64),
     Map(MappedCode),
     Unmap(Range<u64>),
+    /// soprof's own code is now in the process.
+    Stubs(Stubs),
+    /// A file that [`EventKind::Counts`] may refer to. They are numbered from 0.
+    Module(MappedCode),
+    /// All the calls so far.
+    Counts(Box<Counts>),
     /// With the thread's new name.
     Exec(String),
     Rename(String),
@@ -80,8 +88,39 @@ pub struct MappedCode {
     pub identity: FileIdentity,
 }
 
+impl MappedCode {
+    /// Whether it is `whole`, or what `mprotect` has left of that.
+    pub fn is_within(&self, whole: &Self) -> bool {
+        self.identity == whole.identity
+            && whole.addresses.contains(&self.addresses.start)
+            && self.offset.wrapping_sub(whole.offset)
+                == self.addresses.start - whole.addresses.start
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum FileIdentity {
     BuildId(String),
     Inode { major: u32, minor: u32, inode: u64, generation: u64 },
+}
+
+/// The code that counts the calls of one object.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Stubs {
+    pub addresses: Range<u64>,
+    /// What is added to the object's ELF addresses.
+    pub bias: u64,
+    /// In the rest of it, the return address is on top of the stack.
+    pub moved: Arc<[Moved]>,
+}
+
+/// A place in a module's file, or `None` in code that is in no file.
+pub type FilePlace = Option<(u32, u64)>;
+
+/// As [`crate::model::ExactCounts`], but by module.
+#[derive(Debug, Default, PartialEq)]
+pub struct Counts {
+    pub arcs: Vec<ExactArc<FilePlace>>,
+    pub skipped: Vec<(FilePlace, Skip)>,
+    pub coverage: Coverage,
 }

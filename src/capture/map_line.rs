@@ -1,6 +1,10 @@
 //! A line of `/proc/PID/maps`. Paths in it are bytes, and need not be text.
 
+use std::ffi::OsStr;
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+
+use super::{FileIdentity, MappedCode};
 
 pub struct MapLine<'l> {
     pub addresses: Range<u64>,
@@ -15,6 +19,17 @@ pub struct MapLine<'l> {
 }
 
 impl<'l> MapLine<'l> {
+    pub fn parse_all(text: &'l [u8]) -> impl Iterator<Item = Self> {
+        text.split(|&byte| byte == b'\n').filter_map(Self::parse)
+    }
+
+    pub fn as_code(&self) -> MappedCode {
+        let (addresses, (major, minor)) = (self.addresses.clone(), self.device);
+        let identity = FileIdentity::Inode { major, minor, inode: self.inode, generation: 0 };
+        let path = OsStr::from_bytes(self.path).into();
+        MappedCode { addresses, offset: self.offset, path, identity }
+    }
+
     pub fn parse(mut line: &'l [u8]) -> Option<Self> {
         let mut field = || {
             let (field, rest) = line.split_at(memchr::memchr(b' ', line).unwrap_or(line.len()));

@@ -4,6 +4,7 @@
 mod address_spaces;
 mod architecture;
 mod collector;
+mod counts;
 mod events;
 mod map_line;
 mod perf_records;
@@ -16,6 +17,9 @@ mod unwinder;
 
 pub use architecture::Architecture;
 pub use collector::{Collector, FileId, MappedFiles};
-pub use events::{Event, EventKind, FileIdentity, MappedCode, Registers, Snapshot, Weight};
+pub use events::{
+    Counts, Event, EventKind, FileIdentity, FilePlace, MappedCode, Registers, Snapshot, Stubs,
+    Weight,
+};
 pub use map_line::MapLine;
 pub use perf_records::PerfRecords;

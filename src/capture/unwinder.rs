@@ -46,6 +46,18 @@ impl<'s> Cursor<'s> {
         self.pc().wrapping_sub(u64::from(!self.is_interrupted))
     }
 
+    pub fn move_to(&mut self, pc: u64) {
+        self.registers.pc = pc;
+    }
+
+    /// As x86-64's `ret` does.
+    pub fn pop_return_address(&mut self) -> Option<()> {
+        let top = self.register(X86_64::RSP)?;
+        (self.registers.pc, self.is_interrupted) = (self.read(top)?, false);
+        self.set_register(X86_64::RSP, Some(top + 8));
+        Some(())
+    }
+
     fn register(&self, register: Register) -> Option<u64> {
         *self.registers.values.get(usize::from(register.0))?
     }
@@ -176,13 +188,9 @@ fn leave_by(way_out: &Option<Effects>, cursor: &mut Cursor) -> Unwound {
     let Some(effects) = way_out else { return Unwound::Cut };
     let values = effects.apply(cursor.registers.values, |address| cursor.read(address));
     let (before, after) = (cursor.register(X86_64::RSP), values[usize::from(X86_64::RSP.0)]);
-    match after.and_then(|top| Some((top, cursor.read(top)?))) {
-        Some((top, pc)) if after >= before => {
-            cursor.registers = Registers { pc, values, ..cursor.registers };
-            cursor.set_register(X86_64::RSP, Some(top + 8));
-            cursor.is_interrupted = false;
-            Unwound::LikelyCaller
-        }
+    cursor.registers.values = values;
+    match cursor.pop_return_address() {
+        Some(()) if after >= before => Unwound::LikelyCaller,
         _ => Unwound::Cut,
     }
 }

@@ -286,6 +286,10 @@ pub struct DiffArgs {
     #[arg(long, value_name = "PERCENT", value_parser = percentage)]
     pub fail_above: Option<f64>,
 
+    /// Exit with 3 if the calls that `soprof run` counted grew by more than this, in all or to any one function
+    #[arg(long, value_name = "PERCENT", value_parser = percentage)]
+    pub fail_above_calls: Option<f64>,
+
     /// The kind of report (default: by the extension of -o, else text)
     #[arg(long)]
     pub format: Option<DiffFormat>,

@@ -8,7 +8,7 @@ use super::output::Output;
 use crate::analysis::{self, Lines, Listings};
 use crate::error::{Error, Result};
 use crate::load::{self, Observer, Request};
-use crate::model::{Diff, Inclusive, TotalChange};
+use crate::model::{CallsChange, Diff, Growth, Inclusive, TotalChange};
 use crate::report::{self, Format, Style};
 
 const OVER_THRESHOLD: u8 = 3;
@@ -129,6 +129,12 @@ pub fn diff(args: DiffArgs, console: &Console) -> Result<u8> {
         paths.map(|path| load::load(&Request { inputs: vec![path], ..request.clone() }, console));
     let diff = analysis::diff(old?, new?, &narrowing, is_narrowed)?;
     console.end_progress();
+    if args.fail_above_calls.is_some() && diff.calls.is_none() {
+        return Err(Error::new(
+            "--fail-above-calls: one of the two has no calls from `soprof run`",
+        )
+        .advise("Record both with `soprof run --library LIB`."));
+    }
     let is_read = output.write(|out| match is_json {
         true => report::write_json(&diff, out),
         false => report::write_diff(&diff, output.has_colour(), out),
@@ -137,21 +143,32 @@ pub fn diff(args: DiffArgs, console: &Console) -> Result<u8> {
         console.notes(&diff.notes);
     }
     // The gate holds even if nobody read to the end, or `| head` would hide a regression.
-    let Some(limit) = args.fail_above else { return Ok(0) };
-    let grew = |change: &TotalChange| {
+    let time = args.fail_above.and_then(|limit| excess_time(&diff, limit, is_narrowed));
+    let calls = args.fail_above_calls.and_then(|limit| excess_calls(diff.calls.as_ref()?, limit));
+    let excesses = Vec::from_iter(time.into_iter().chain(calls));
+    excesses.iter().for_each(|excess| console.remark(excess));
+    Ok(if excesses.is_empty() { 0 } else { OVER_THRESHOLD })
+}
+
+fn excess_time(diff: &Diff, limit: f64, is_narrowed: bool) -> Option<String> {
+    let grew = |change: &&TotalChange| {
         change.change_percent.is_none_or(|percent| percent > limit) && !change.within_noise
     };
     // Work can leave the code that is sampled. Under narrowing, the rest is not the question.
     let command = diff.command.as_ref().filter(|_| !is_narrowed);
     let totals = [(diff.what.label(), Some(&diff.sampled)), (Diff::COMMAND_LABEL, command)];
-    for (label, change) in totals {
-        if let Some(change) = change.filter(|change| grew(change)) {
-            console.remark(&format!(
-                "{label} grew from {:.3} s to {:.3} s, which is more than {limit}% and beyond noise.",
-                change.old_seconds, change.new_seconds
-            ));
-            return Ok(OVER_THRESHOLD);
-        }
-    }
-    Ok(0)
+    let (label, change) =
+        totals.into_iter().find_map(|(label, change)| Some((label, change.filter(grew)?)))?;
+    Some(format!(
+        "{label} grew from {:.3} s to {:.3} s, which is more than {limit}% and beyond noise.",
+        change.old_seconds, change.new_seconds
+    ))
+}
+
+fn excess_calls(calls: &CallsChange, limit: f64) -> Option<String> {
+    let steepest =
+        calls.steepest.iter().map(|(name, growth)| (format!("Calls to {name}"), *growth));
+    let mut all = steepest.chain([("Counted calls".into(), calls.all)]);
+    let (label, Growth { old, new }) = all.find(|(_, growth)| growth.percent() > limit)?;
+    Some(format!("{label} grew from {old} to {new}, which is more than {limit}%."))
 }

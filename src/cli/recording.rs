@@ -13,7 +13,7 @@ use crate::english::count;
 use crate::error::{Error, Result};
 use crate::escape::shell_word;
 use crate::load::{self, DEFAULT_RECORDING, Observer, Request};
-use crate::model::{Clock, Inclusive, Sampler};
+use crate::model::{Clock, FunctionKind, Inclusive, Sampler};
 use crate::record::{self, Mode, Outcome, Sampling};
 use crate::report;
 
@@ -31,17 +31,22 @@ pub fn run(args: RunArgs, console: &Console) -> Result<u8> {
         SamplerChoice::Portable => Some(Sampler::Portable),
     };
     let clock = if args.wall { Clock::Wall } else { Clock::Cpu };
-    let sampling = Sampling { sampler, frequency: args.frequency, clock, is_run: true };
+    let (counted, narrowed_to) = match args.no_count || args.pid.is_some() {
+        true => (None, args.library),
+        false => (Some(args.library), Vec::new()),
+    };
+    let sampling = Sampling { sampler, frequency: args.frequency, clock, counted, is_run: true };
     let outcome = match args.pid {
         Some(pid) => record::attach(pid, args.duration, &sampling, &args.output)?,
         None => record::record(&args.command, &Mode::Stacks(sampling), &args.output)?,
     };
-    Ok(conclude(outcome, &args.library, console))
+    Ok(conclude(outcome, &narrowed_to, console))
 }
 
 pub fn record(args: RecordArgs, console: &Console) -> Result<u8> {
     let RecordArgs { library, loaded_as, stacks, frequency, output, command } = args;
-    let sampling = Sampling { sampler: None, frequency, clock: Clock::Cpu, is_run: false };
+    let sampling =
+        Sampling { sampler: None, frequency, clock: Clock::Cpu, counted: None, is_run: false };
     let (mode, narrowed_to) = match stacks {
         true => (Mode::Stacks(sampling), library),
         false => (Mode::Calls { library: only_library(library)?, loaded_as }, Vec::new()),
@@ -103,6 +108,14 @@ fn summarise(
     if !profile.functions.is_empty() {
         let colour = super::output::colour_is_allowed() && io::stderr().is_terminal();
         let _ = report::write_top_rows(&profile, ROWS_AFTER_RECORDING, colour, &mut io::stderr());
+    }
+    if let Some(overhead) = profile.functions.iter().find(|row| row.kind == FunctionKind::Overhead)
+    {
+        let percent = profile.percent(overhead.self_samples as f64);
+        console.remark(&format!(
+            "Counting calls took {percent:.1}% of the samples, in the row {}. --no-count spares that.",
+            overhead.name
+        ));
     }
     console.notes(&profile.notes);
     let mut next = String::from("soprof");

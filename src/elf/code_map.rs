@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use super::binary::Binary;
-use super::file::string_at;
 use super::plt::{PltPart, Stub};
 use super::symbols::{Naming, SymbolId};
 
@@ -84,6 +83,10 @@ impl<'b, 'a> CodeMap<'b, 'a> {
         matches!(self.binary.plt().part_at(address), Some(PltPart::Stub(_)))
     }
 
+    pub fn is_ifunc(self, code: Code) -> bool {
+        matches!(code.kind, CodeKind::Symbol(id) if self.binary.symbols().is_ifunc(id))
+    }
+
     pub fn stubs(self) -> impl Iterator<Item = &'b Stub> {
         self.binary.plt().stubs.iter()
     }
@@ -100,8 +103,7 @@ impl<'b, 'a> CodeMap<'b, 'a> {
     fn target_of(self, stub: &Stub) -> Option<&'a [u8]> {
         let dynamic = &self.binary.file.dynamic;
         if stub.relocation.symbol != 0 {
-            let symbol = dynamic.symbols.get(stub.relocation.symbol)?;
-            return Some(string_at(dynamic.strings, symbol.st_name));
+            return dynamic.name(stub.relocation.symbol);
         }
         let resolver = stub.relocation.target?;
         let (id, range) = self.binary.symbols().at(resolver, |_| u64::MAX)?;

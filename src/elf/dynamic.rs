@@ -64,6 +64,22 @@ impl<'a> Dynamic<'a> {
         self.texts(DT_NEEDED)
     }
 
+    /// Whether ld.so writes addresses into its code.
+    pub fn has_text_relocations(&self) -> bool {
+        self.get(DT_TEXTREL).is_some() || self.get(DT_FLAGS).unwrap_or(0) & DF_TEXTREL != 0
+    }
+
+    /// The name of the symbol at `index`.
+    pub fn name(&self, index: usize) -> Option<&'a [u8]> {
+        Some(string_at(self.strings, self.symbols.get(index)?.st_name))
+    }
+
+    /// The symbols that it provides, with their addresses.
+    pub fn exports(&self) -> impl Iterator<Item = (&'a [u8], u64)> {
+        let defined = self.symbols.iter().filter(|symbol| symbol.st_shndx != 0);
+        defined.map(|symbol| (string_at(self.strings, symbol.st_name), symbol.st_value))
+    }
+
     /// The address of the symbol at `index`, if this object defines it.
     fn definition(&self, index: usize) -> Option<u64> {
         self.symbols.get(index).filter(|symbol| symbol.st_shndx != 0).map(|symbol| symbol.st_value)
@@ -110,7 +126,7 @@ pub struct Relocation {
 
 impl<'a> ElfFile<'a> {
     /// The relocations behind the PLT, in the order that lazy stubs number them.
-    pub(super) fn plt_relocations(&self) -> Vec<Relocation> {
+    pub fn plt_relocations(&self) -> Vec<Relocation> {
         if self.dynamic.get(DT_JMPREL).is_some() {
             let has_addends = self.dynamic.get(DT_PLTREL) == Some(DT_RELA);
             let relocations = self.relocations(self.table(DT_JMPREL, DT_PLTRELSZ), has_addends);
@@ -136,7 +152,7 @@ impl<'a> ElfFile<'a> {
     }
 
     /// All other relocations. Most are relative ones, which `with_relative` can leave out.
-    pub(super) fn data_relocations(&self, with_relative: bool) -> impl Iterator<Item = Relocation> {
+    pub fn data_relocations(&self, with_relative: bool) -> impl Iterator<Item = Relocation> {
         let kinds = [(DT_RELA, DT_RELASZ, DT_RELACOUNT, 3), (DT_REL, DT_RELSZ, DT_RELCOUNT, 2)];
         let tables = kinds.into_iter().flat_map(move |(start, size, relative_count, words)| {
             let relative = self.dynamic.get(relative_count).filter(|_| !with_relative);

@@ -137,11 +137,11 @@ impl<'a> ElfFile<'a> {
         }
     }
 
-    pub(super) fn loads(&self) -> impl Iterator<Item = &ProgramHeader> {
+    pub fn loads(&self) -> impl Iterator<Item = &ProgramHeader> {
         self.segments.iter().filter(|segment| segment.p_type == PT_LOAD)
     }
 
-    pub(super) fn section(&self, name: &str) -> Option<&Section<'a>> {
+    pub fn section(&self, name: &str) -> Option<&Section<'a>> {
         self.sections.iter().find(|section| section.name == name.as_bytes())
     }
 
@@ -163,7 +163,7 @@ impl<'a> ElfFile<'a> {
     }
 
     /// Where instructions can be: the executable sections, or else the executable segments.
-    pub(super) fn instruction_ranges(&self) -> Vec<Range<u64>> {
+    pub fn instruction_ranges(&self) -> Vec<Range<u64>> {
         let sections = self.sections.iter().filter(|section| section.header.is_executable());
         let mut ranges: Vec<_> = sections.map(Section::addresses).collect();
         if ranges.is_empty() {
@@ -200,7 +200,7 @@ impl<'a> ElfFile<'a> {
     }
 
     /// The bytes from `address` to the end of its segment.
-    pub(super) fn bytes_from(&self, address: u64) -> Option<&'a [u8]> {
+    pub fn bytes_from(&self, address: u64) -> Option<&'a [u8]> {
         self.loads().find_map(|load| {
             let within = address.checked_sub(load.p_vaddr).filter(|&at| at < load.p_filesz)?;
             slice(self.bytes, load.p_offset.checked_add(within)?, load.p_filesz - within)
@@ -208,12 +208,12 @@ impl<'a> ElfFile<'a> {
     }
 
     /// The bytes of `range`, or as many of them as the file has.
-    pub(super) fn bytes_in(&self, range: Range<u64>) -> &'a [u8] {
+    pub fn bytes_in(&self, range: Range<u64>) -> &'a [u8] {
         let bytes = self.bytes_from(range.start).unwrap_or_default();
         slice(bytes, 0, range.end.saturating_sub(range.start)).unwrap_or(bytes)
     }
 
-    pub(super) fn word_at(&self, address: u64) -> Option<u64> {
+    pub fn word_at(&self, address: u64) -> Option<u64> {
         self.layout.word(self.bytes_from(address)?, 0)
     }
 

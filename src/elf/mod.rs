@@ -29,6 +29,7 @@ pub use control_flow::{Called, Candidate, ControlFlow};
 pub use debug_files::{Finder, Store, linked_debug_file, under};
 pub use dependencies::{Dependency, dependencies, is_system_path, library_folders};
 pub use dwarf::{Dwarf, SourceFrame};
+pub use dynamic::Relocation;
 pub use file::{ElfFile, hexadecimal, is_elf};
 pub use instructions::{Instruction, Isa, Target, Transfer};
 pub use jumps::Jumps;

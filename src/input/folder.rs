@@ -9,12 +9,12 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use super::report::parse_versioned;
-use super::{InputError, ld_profile, stacks};
+use super::{InputError, calls, ld_profile, stacks};
 use crate::bytes::Bytes;
 use crate::error::{Error, Result};
 use crate::model::{
-    Addresses, Clock, CpuTime, CutPlace, Finding, Mapping, Obstacles, RecordedObject, Recording,
-    Sampler, Scope, Source, Task,
+    Addresses, Clock, Coverage, CpuTime, CutPlace, Finding, Mapping, Obstacles, RecordedObject,
+    Recording, Sampler, Scope, Source, Task,
 };
 
 pub const MANIFEST: &str = "manifest.json";
@@ -88,6 +88,15 @@ pub struct SampledStacks {
     pub bucket_milliseconds: u32,
     #[serde(default)]
     pub tasks: Vec<Task>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub counted: Option<PatchedCalls>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PatchedCalls {
+    pub data: String,
+    #[serde(flatten)]
+    pub coverage: Coverage,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -183,9 +192,11 @@ pub fn is_recording(folder: &Path) -> bool {
 pub fn owns(file: &Path) -> bool {
     let folder = file.with_file_name("");
     let is_data = |manifest: Manifest| match manifest.recorded {
-        Recorded::LdProfile(CountedCalls { data, .. })
-        | Recorded::Stacks(SampledStacks { data, .. })
-        | Recorded::Run(SampledStacks { data, .. }) => file.ends_with(data),
+        Recorded::LdProfile(CountedCalls { data, .. }) => file.ends_with(data),
+        Recorded::Stacks(sampled) | Recorded::Run(sampled) => {
+            file.ends_with(sampled.data)
+                || sampled.counted.is_some_and(|at| file.ends_with(at.data))
+        }
         Recorded::Ranks { .. } => false,
     };
     is_recording(&folder)
@@ -229,8 +240,18 @@ pub fn read_part(part: &Path) -> Result<Recording> {
         }
         _ => return Err(damaged("it describes no data")),
     };
-    if let Recorded::Run(_) = manifest.recorded {
+    if let Recorded::Run(sampled) = &manifest.recorded {
         recording.source = Source::Run;
+        if let Some(PatchedCalls { data, coverage }) = &sampled.counted {
+            let (path, objects) = (within(part, data)?, manifest.objects.len());
+            if coverage.objects.iter().any(|&object| object as usize >= objects) {
+                return Err(damaged("it counts an object that it does not list"));
+            }
+            let mut counts = calls::read(&open_data(&path)?, objects).map_err(|at| at.at(&path))?;
+            counts.coverage.clone_from(coverage);
+            counts.coverage.is_partial |= manifest.cpu.is_none();
+            recording.exact_counts = Some(counts);
+        }
     }
     // Ranks share their copies.
     let top =

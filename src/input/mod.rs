@@ -1,5 +1,6 @@
 //! One reader for each format. Files are known by their content, never by their name.
 
+pub mod calls;
 pub mod folder;
 mod gmon;
 mod gperftools;

@@ -14,7 +14,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 
 use super::InputError;
-use crate::model::{Bin, Frame, MAX_STACK_DEPTH, Sample, Samples, StackId, StackTree, State};
+use crate::model::{Bin, Frame, MAX_STACK_DEPTH, Sample, Samples, Spot, StackId, StackTree, State};
 
 /// `samples` must be sorted by stack.
 pub fn write(stacks: &StackTree<Frame>, samples: &[Sample], out: impl Write) -> io::Result<()> {
@@ -64,9 +64,13 @@ fn add_line(samples: &mut Samples<Frame>, line: &[u8], objects: usize, tasks: us
 }
 
 fn parse_frame(field: &str, objects: usize) -> Option<Frame> {
+    parse_spot(field, objects).map(|Spot { object, address }| Frame::Native { object, address })
+}
+
+pub(super) fn parse_spot(field: &str, objects: usize) -> Option<Spot> {
     let (object, address) = field.split_once(':')?;
     let address = u64::from_str_radix(address, 16).ok()?;
-    Some(Frame::Native { object: parse_index(object, objects)?, address })
+    Some(Spot { object: parse_index(object, objects)?, address })
 }
 
 fn parse_sample(field: &str, stack: StackId, tasks: usize) -> Option<Sample> {

@@ -13,6 +13,9 @@ pub struct Diff {
     pub what: SampledTime,
     /// The command's CPU time, if both sides know it.
     pub command: Option<TotalChange>,
+    /// If `soprof run` counted calls on both sides.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub calls: Option<CallsChange>,
     /// Largest change first.
     pub functions: Vec<Change>,
     pub omitted_functions: usize,
@@ -32,6 +35,28 @@ pub struct TotalChange {
     /// The largest change that sampling alone explains.
     pub noise_seconds: f64,
     pub within_noise: bool,
+}
+
+/// These include recursive calls.
+#[derive(Debug, Serialize)]
+pub struct CallsChange {
+    #[serde(flatten)]
+    pub all: Growth,
+    /// Of the functions that have exact counts on both sides, the one whose calls grew most.
+    #[serde(skip)]
+    pub steepest: Option<(String, Growth)>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Growth {
+    pub old: u64,
+    pub new: u64,
+}
+
+impl Growth {
+    pub fn percent(self) -> f64 {
+        100.0 * (self.new as f64 - self.old as f64) / self.old.max(1) as f64
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -79,4 +104,14 @@ pub struct Figures {
     pub self_seconds: f64,
     pub total_seconds: f64,
     pub calls: Option<u64>,
+    #[serde(skip)]
+    pub recursive_calls: u64,
+    #[serde(skip)]
+    pub are_calls_doubted: bool,
+}
+
+impl Figures {
+    pub fn all_calls(&self) -> u64 {
+        self.calls.unwrap_or(0).saturating_add(self.recursive_calls)
+    }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::path::PathBuf;
 
-use super::{Clock, CpuTime, Source};
+use super::{Clock, CpuTime, Skip, Source};
 
 /// Some of a profile's samples.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -118,6 +118,13 @@ pub enum Finding {
         groups: Examples<Vec<String>>,
     },
     UncountedClones,
+    NotCounted {
+        failures: Vec<String>,
+        skipped: Vec<(Skip, Examples<String>)>,
+    },
+    UncountedJumpers {
+        names: Examples<String>,
+    },
     UnknownJumpers {
         names: Examples<String>,
     },
@@ -265,7 +272,8 @@ impl Finding {
                 Kind::UnsampledTime
             }
             Self::UnknownCode { .. } => Kind::UnknownCode,
-            Self::UnknownJumpers { .. } => Kind::TailCalls,
+            Self::UncountedJumpers { .. } | Self::UnknownJumpers { .. } => Kind::TailCalls,
+            Self::NotCounted { .. } => Kind::NotCounted,
             Self::UnplacedTime { .. } => Kind::PartialTotals,
             Self::Unlike(_) => Kind::UnlikeProfiles,
         };
@@ -295,6 +303,7 @@ pub enum NoteKind {
     NoCalls,
     NoLines,
     NoSamples,
+    NotCounted,
     PartialCounts,
     PartialTotals,
     RepeatedRuns,
@@ -329,6 +338,7 @@ impl NoteKind {
             Self::NoCalls => "no-calls",
             Self::NoLines => "no-lines",
             Self::NoSamples => "no-samples",
+            Self::NotCounted => "not-counted",
             Self::PartialCounts => "partial-counts",
             Self::PartialTotals => "partial-totals",
             Self::RepeatedRuns => "repeated-runs",

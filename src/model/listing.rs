@@ -22,6 +22,9 @@ pub struct SourceFile {
 pub struct SourceRow {
     pub line: u32,
     pub samples: u64,
+    /// The counted calls that it makes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub calls: Option<u64>,
     /// Empty if the source is missing or withheld.
     pub text: String,
 }
@@ -31,6 +34,8 @@ pub struct InstructionRow {
     pub address: u64,
     pub text: String,
     pub samples: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub calls: Option<u64>,
     /// It starts in the same bin as the instruction above, so the samples may be either's.
     pub shares_bin: bool,
     /// `file:line`, where that changes.

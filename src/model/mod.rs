@@ -2,6 +2,7 @@
 
 mod call;
 mod diff;
+mod exact_counts;
 mod finding;
 mod graph;
 mod listing;
@@ -10,7 +11,8 @@ mod recording;
 mod samples;
 
 pub use call::{Call, CallRole, Origin};
-pub use diff::{Change, Diff, Figures, Presence, SampledTime, TotalChange};
+pub use diff::{CallsChange, Change, Diff, Figures, Growth, Presence, SampledTime, TotalChange};
+pub use exact_counts::{Coverage, ExactArc, ExactCounts, Moved, Skip, Spot, Way};
 pub use finding::{Examples, Finding, NoteKind, Rerun, Share, Shortfall, UnknownCause, Unlikeness};
 pub use graph::{CallIndex, apportion, fraction};
 pub use listing::{InstructionRow, Listing, Remark, SourceFile, SourceRow};

@@ -300,6 +300,8 @@ pub enum FunctionKind {
     Unknown,
     /// Stands in a stack for frames that `--top` left out. It has no time of its own.
     Omitted,
+    /// The code that soprof put into the program to count its calls.
+    Overhead,
 }
 
 /// Why one function's call count is marked.

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Clock, Finding, Inclusive, Sampler, Samples, Source};
+use super::{Clock, ExactCounts, Finding, Inclusive, Sampler, Samples, Source};
 
 /// The deepest stack that an input may hold. Recorders stop at a few thousand frames.
 pub const MAX_STACK_DEPTH: usize = 1 << 16;
@@ -27,7 +27,9 @@ pub struct Recording {
     pub objects: Vec<RecordedObject>,
     pub tasks: Vec<Task>,
     pub samples: Samples<Frame>,
+    /// By ld.so or by `-pg`.
     pub counts: Vec<CountSet>,
+    pub exact_counts: Option<ExactCounts>,
     /// What the reader found wrong with the file.
     pub findings: Vec<Finding>,
     pub command: Option<Vec<String>>,
@@ -80,6 +82,7 @@ impl Recording {
             tasks: vec![Task::default()],
             samples: Samples::default(),
             counts: Vec::new(),
+            exact_counts: None,
             findings: Vec::new(),
             command: None,
             launcher: Vec::new(),
@@ -195,6 +198,8 @@ impl RecordedObject {
     /// Stands for addresses in no file, such as those of code made at run time.
     pub const UNMAPPED: &str = "[unmapped]";
     pub const KERNEL: &str = "[kernel]";
+    /// Stands for soprof's own counting code.
+    pub const OVERHEAD: &str = "[soprof]";
     pub const VDSO: &str = "[vdso]";
     /// Stands for the file that the user gives, where a profile names none.
     pub const GIVEN: &str = "[given]";

@@ -41,6 +41,8 @@ pub struct Sampling {
     /// `None` takes the sampler's usual one.
     pub frequency: Option<u32>,
     pub clock: Clock,
+    /// The libraries to count calls in, if any are. An empty list stands for the user's own.
+    pub counted: Option<Vec<OsString>>,
     /// Whether it is for `soprof run`, and not `soprof record --stacks`.
     pub is_run: bool,
 }

@@ -6,7 +6,7 @@ use super::columns::{BOLD, Columns, DIM, heat};
 use super::{decimals, omission};
 use crate::english::count;
 use crate::escape::printable;
-use crate::model::{Function, Listing, Profile};
+use crate::model::{Function, Listing, Profile, Source};
 
 pub fn write(profile: &Profile, colour: bool, out: &mut dyn Write) -> io::Result<()> {
     let mut out = Columns::new(out, colour);
@@ -30,9 +30,13 @@ fn write_function(
     function: &Function,
     listing: &Listing,
 ) -> io::Result<()> {
+    let is_counted = profile.source == Source::Run && function.calls_exact;
+    let called =
+        function.calls.filter(|_| is_counted).map(|calls| calls + function.recursive_calls);
+    let called = called.map(|calls| format!(", {}", count(calls, "call"))).unwrap_or_default();
     let own = function.self_samples as f64;
     out.style(BOLD).line(&format!(
-        "{} in {}: {}, {:.*} s, {:.2}%",
+        "{} in {}: {}, {:.*} s, {:.2}%{called}",
         function.label(),
         printable(profile.object_name(function)),
         count(function.self_samples, "sample"),
@@ -40,31 +44,39 @@ fn write_function(
         profile.seconds(own),
         profile.percent(own)
     ))?;
+    let lines = listing.files.iter().flat_map(|file| &file.rows).map(|row| row.calls);
+    let most_calls = lines.chain(listing.instructions.iter().map(|row| row.calls)).flatten().max();
+    // The column is there only if some call was counted.
+    let width = most_calls.map_or(0, |most| most.to_string().len().max(5) + 2);
+    let heading = format!(" samples       %{:>width$}", if width > 0 { "calls" } else { "" });
+    let calls = |calls: Option<u64>| {
+        format!("{:>width$}", calls.map(|at| at.to_string()).unwrap_or_default())
+    };
     for remark in &listing.remarks {
         out.line(&printable(&String::from(remark.clone())))?;
     }
     for file in &listing.files {
         out.end()?;
-        out.style(DIM).text(" samples       %    line  ").line(&printable(&file.path))?;
+        out.style(DIM).text(&heading).text("    line  ").line(&printable(&file.path))?;
         let mut previous = None;
         for row in &file.rows {
             if previous.replace(row.line).is_some_and(|previous| previous + 1 < row.line) {
-                out.style(DIM).spaces(21).line("...")?;
+                out.style(DIM).spaces(21 + width).line("...")?;
             }
-            figures(out, profile, row.samples).number(row.line.into(), 8);
+            figures(out, profile, row.samples).text(&calls(row.calls)).number(row.line.into(), 8);
             out.text(if row.text.is_empty() { "" } else { "  " }).line(&printable(&row.text))?;
         }
     }
     if !listing.instructions.is_empty() {
         out.end()?;
-        out.style(DIM).line(" samples       % address  instruction")?;
+        out.style(DIM).text(&heading).line(" address  instruction")?;
     }
     for row in &listing.instructions {
         match row.shares_bin && row.samples == 0 {
             true => out.spaces(7).left("\"", 9),
             false => figures(out, profile, row.samples),
         };
-        out.text(&format!(" {:7x}  ", row.address));
+        out.text(&calls(row.calls)).text(&format!(" {:7x}  ", row.address));
         match &row.location {
             Some(place) => {
                 out.left(&printable(&row.text), 44).style(DIM).text("  ").line(&printable(place))?

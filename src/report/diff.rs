@@ -7,13 +7,18 @@ use anstyle::Style;
 use super::columns::{BOLD, Columns, DIM, GREEN, RED};
 use crate::english::count;
 use crate::escape::printable;
-use crate::model::{Change, Diff, Presence, TotalChange};
+use crate::model::{CallsChange, Change, Diff, Growth, Presence, TotalChange};
 
 pub fn write(diff: &Diff, colour: bool, out: &mut dyn Write) -> io::Result<()> {
     let mut out = Columns::new(out, colour);
     total(&mut out, diff.what.label(), &diff.sampled)?;
     if let Some(command) = &diff.command {
         total(&mut out, Diff::COMMAND_LABEL, command)?;
+    }
+    if let Some(CallsChange { all, .. }) = &diff.calls {
+        let (Growth { old, new }, by) = (*all, i128::from(all.new) - i128::from(all.old));
+        out.style(BOLD)
+            .line(&format!("Counted calls: {old} -> {new} ({by:+}, {:+.1}%)", all.percent()))?;
     }
     out.end()?;
     out.line("------- self seconds -------  ------- total seconds ------  ------- calls -------")?;

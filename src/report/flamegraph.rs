@@ -83,9 +83,9 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     for flame in boxes {
         let name = flame.frame.label(profile);
         let kind = flame.frame.function().map(|id| profile.functions[id].kind);
-        let fill = if kind
-            .is_none_or(|kind| matches!(kind, FunctionKind::Unknown | FunctionKind::Omitted))
-        {
+        let fill = if kind.is_none_or(|kind| {
+            matches!(kind, FunctionKind::Unknown | FunctionKind::Omitted | FunctionKind::Overhead)
+        }) {
             "#c9ced6".into()
         } else {
             warm(&name)

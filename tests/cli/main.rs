@@ -6,6 +6,10 @@ mod attribution;
 mod bad_input;
 mod call_graph;
 mod compatibility;
+#[cfg(target_arch = "x86_64")]
+mod counting;
+#[cfg(target_arch = "x86_64")]
+mod counting_peers;
 mod debug_data;
 mod diff;
 mod exports;

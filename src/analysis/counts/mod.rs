@@ -4,6 +4,7 @@
 //! Samples and arcs are each evidence for the other, so what is certain comes first.
 
 mod arcs;
+mod exact;
 mod routes;
 mod shared_counters;
 mod uncounted;
@@ -12,7 +13,7 @@ use std::thread::Scope;
 
 use rustc_hash::FxHashMap;
 
-use super::evidence::{Evidence, Header, Link, Location, Row, Stated, add_counts};
+use super::evidence::{CountedSite, Evidence, Header, Link, Location, Row, Stated, add_counts};
 use super::row_table::RowTable;
 use super::symbolize::{Symbol, Symbolized, owned_by, owners};
 use super::{Located, join};
@@ -55,8 +56,20 @@ pub fn attribute(symbolized: Symbolized, mut scans: Scans) -> Attributed {
         let shared_counters = SharedCounters::find(&table, set, routes.as_ref());
         finished.push((set, references, shared_counters));
     }
+    let exact = recording.exact_counts.as_ref();
+    let exact_links = exact.map(|counts| exact::links(&mut table, counts)).unwrap_or_default();
+    let sites = exact_links.iter().filter_map(|link| {
+        let object = table.rows[link.caller?].object?;
+        Some(CountedSite { object, address: link.site?, count: link.count? })
+    });
+    let mut sites = Vec::from_iter(sites);
+    sites.sort_unstable();
+    links.extend(exact_links);
     let mut links = join::links(links, table.rows.len());
     count_calls(&mut table.rows, &links);
+    if let Some(counts) = exact {
+        exact::mark_doubts(&mut table, counts, &links, &mut findings);
+    }
     let samples = settle_shared_bins(&mut table, &samples);
 
     let has_stacks = recording.inclusive == Inclusive::Measured;
@@ -75,6 +88,7 @@ pub fn attribute(symbolized: Symbolized, mut scans: Scans) -> Attributed {
         has_stacks,
         starts_at_entry_points: false,
         links,
+        sites,
         findings,
         has_lines: false,
         saved_lines: Vec::new(),

@@ -3,7 +3,7 @@
 use crate::english::{count, list, percent, span};
 use crate::escape::{shell_command, shell_word};
 use crate::model::{
-    Examples, Finding, FunctionId, Note, Rerun, Share, Shortfall, UnknownCause, Unlikeness,
+    Examples, Finding, FunctionId, Note, Rerun, Share, Shortfall, Skip, UnknownCause, Unlikeness,
 };
 
 pub fn note(finding: &Finding, functions: Vec<FunctionId>) -> Note {
@@ -104,6 +104,13 @@ fn message(finding: &Finding) -> String {
              A count marked + is a lower bound, and the counted callers are charged all of the \
              time; `soprof record --stacks` measures it.",
             list_examples(names, 5, String::clone)
+        ),
+        NotCounted { failures, skipped } => not_counted(failures, skipped),
+        UncountedJumpers { names } => format!(
+            "Some calls to {} came by a tail call from code that is not counted. The number holds, \
+             but a call marked <indirect> is booked to a caller's caller. Name that code with \
+             --library too.",
+            list_examples(names, 3, String::clone)
         ),
         UnknownJumpers { names } => format!(
             "{} can be reached by tail calls, which ld.so books to a caller's caller, and the \
@@ -354,4 +361,27 @@ fn unknown_code((cause, share): &(UnknownCause, Share)) -> String {
 fn list_examples<T>(examples: &Examples<T>, most: usize, text: impl Fn(&T) -> String) -> String {
     let items = (0..examples.all).map(|at| examples.first.get(at).map(&text).unwrap_or_default());
     list(items, most)
+}
+
+fn not_counted(failures: &[String], skipped: &[(Skip, Examples<String>)]) -> String {
+    let mut sentences = failures.to_vec();
+    let groups = skipped.iter().map(|(reason, names)| {
+        let reason = match reason {
+            Skip::TooShort => "no room for a jump",
+            Skip::JumpedInto => "code jumps into the first bytes",
+            Skip::Unmovable => "the first instructions cannot be moved",
+            Skip::Undecodable => "the code holds data",
+            Skip::NoClearEntry => "not entered as a function is",
+            Skip::RunsEarly => "ld.so calls it before counting starts",
+        };
+        format!("{} ({reason})", list_examples(names, 3, String::clone))
+    });
+    if !skipped.is_empty() {
+        sentences.push(format!(
+            "Only direct calls were counted for {}. Such a count is blank, or marked + as a lower \
+             bound.",
+            Vec::from_iter(groups).join("; ")
+        ));
+    }
+    sentences.join(" ")
 }

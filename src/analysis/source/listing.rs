@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use super::lines::{InstructionFinder, Places};
-use crate::analysis::evidence::Place;
+use crate::analysis::evidence::{CountedSite, Place, add_counts};
 use crate::analysis::{Listings, Located, Options, SourceMap, name, select};
 use crate::bytes::Bytes;
 use crate::elf::{Binary, Code, Target};
@@ -24,6 +24,7 @@ const MAX_LINE: usize = 400;
 pub fn add(
     functions: &mut [Function],
     places: &[Places],
+    sites: &[CountedSite],
     total_samples: u64,
     objects: &[Located],
     options: &Options,
@@ -44,14 +45,42 @@ pub fn add(
         let binary = function.object.and_then(|object| objects[object].binary());
         match binary.filter(|_| function.address.is_some() || !bins.is_empty()) {
             Some(binary) => {
-                add_source(&mut listing, function, binary, listings.source, &options.source_map);
+                let sites = sites_in(function, sites);
+                add_source(
+                    &mut listing,
+                    function,
+                    binary,
+                    sites,
+                    listings.source,
+                    &options.source_map,
+                );
                 if listings.instructions {
                     add_instructions(&mut listing, function, binary, &bins);
+                    add_calls(&mut listing.instructions, sites);
                 }
             }
             None => listing.remarks.push(Remark::UnknownCode),
         }
         function.listing = Some(Box::new(listing));
+    }
+}
+
+fn sites_in<'s>(function: &Function, all: &'s [CountedSite]) -> &'s [CountedSite] {
+    let Some(((object, start), size)) = function.object.zip(function.address).zip(function.size)
+    else {
+        return &[];
+    };
+    let position =
+        |address| all.partition_point(|site| (site.object, site.address) < (object, address));
+    &all[position(start)..position(start.saturating_add(size))]
+}
+
+fn add_calls(rows: &mut [InstructionRow], sites: &[CountedSite]) {
+    for site in sites {
+        if let Some(index) = rows.partition_point(|row| row.address <= site.address).checked_sub(1)
+        {
+            rows[index].calls = add_counts(rows[index].calls, Some(site.count));
+        }
     }
 }
 
@@ -69,22 +98,34 @@ fn add_source(
     listing: &mut Listing,
     function: &Function,
     binary: &Binary,
+    sites: &[CountedSite],
     with_text: bool,
     source_map: &SourceMap,
 ) {
+    let mut calls: BTreeMap<(String, u32), u64> = BTreeMap::new();
+    for site in sites {
+        if let Some((file, line)) = binary.dwarf().and_then(|dwarf| dwarf.line(site.address)) {
+            let all = calls.entry((source_map.apply(file), line)).or_default();
+            *all = all.saturating_add(site.count);
+        }
+    }
     let mut files: Vec<(&str, BTreeMap<u32, u64>)> = Vec::new();
     files.extend(function.file.as_deref().map(|file| (file, BTreeMap::new())));
     let mut without_line = 0;
-    for sampled in function.lines.iter().flatten() {
-        let Some((file, line)) = sampled.file.as_deref().zip(sampled.line) else {
-            without_line += sampled.samples;
+    let sampled =
+        function.lines.iter().flatten().map(|at| (at.file.as_deref().zip(at.line), at.samples));
+    for (place, samples) in
+        sampled.chain(calls.keys().map(|(file, line)| (Some((&**file, *line)), 0)))
+    {
+        let Some((file, line)) = place else {
+            without_line += samples;
             continue;
         };
         let position = files.iter().position(|&(known, _)| known == file).unwrap_or_else(|| {
             files.push((file, BTreeMap::new()));
             files.len() - 1
         });
-        *files[position].1.entry(line).or_default() += sampled.samples;
+        *files[position].1.entry(line).or_default() += samples;
     }
     if files.is_empty() {
         listing.remarks.push(Remark::NoLineNumbers { object: binary.name().into() });
@@ -115,6 +156,7 @@ fn add_source(
             SourceRow {
                 line,
                 samples: samples.get(&line).copied().unwrap_or(0),
+                calls: calls.get(&(path.into(), line)).copied(),
                 text: expand_tabs(&text),
             }
         };
@@ -214,6 +256,7 @@ fn add_instructions(
                 address: instruction.address,
                 text,
                 samples: 0,
+                calls: None,
                 shares_bin: false,
                 location,
             });

@@ -47,6 +47,7 @@ impl Sketch {
             starts_at_entry_points: false,
             links: Vec::new(),
             findings: Findings::default(),
+            sites: Vec::new(),
             has_lines: false,
             saved_lines: Vec::new(),
             stated: Stated::default(),

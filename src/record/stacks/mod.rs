@@ -3,6 +3,9 @@
 //! One thread only watches the program, so that nothing is lost and nobody waits while the other
 //! opens files, unwinds and adds up.
 
+mod clients;
+#[cfg(target_arch = "x86_64")]
+mod count;
 mod files;
 mod kernel;
 mod perf;
@@ -13,6 +16,7 @@ mod target;
 mod trace;
 mod watch;
 
+use std::ffi::OsString;
 use std::sync::mpsc;
 use std::time::Duration;
 use std::{panic, thread};
@@ -37,6 +41,7 @@ pub struct Session {
     target: Target,
     perf: Option<Perf>,
     description: Description,
+    counted: Option<Vec<OsString>>,
     /// Why perf was wanted and is not used.
     refusal: Option<Refusal>,
     /// One rank speaks for a whole job.
@@ -62,9 +67,11 @@ impl Session {
         };
         let mut description = describe(sampling, perf.as_ref());
         description.is_execute_only = program.is_execute_only();
-        let target = Target::Command(Child::hold(program, &[], perf.is_none())?);
+        let counted = sampling.counted.clone();
+        let is_traced = perf.is_none() || counted.is_some();
+        let target = Target::Command(Child::hold(program, &[], is_traced)?);
         let is_quiet = job.is_some_and(|job| job.rank > 0);
-        Ok(Self { target, perf, description, refusal, is_quiet })
+        Ok(Self { target, perf, description, counted, refusal, is_quiet })
     }
 
     /// Also returns its command line.
@@ -76,16 +83,21 @@ impl Session {
         let process = Attached::find(pid, duration)?;
         let (words, target) = (process.command_line(), Target::Process(process));
         let description = describe(sampling, None);
-        Ok((Self { target, perf: None, description, refusal: None, is_quiet: false }, words))
+        Ok((
+            Self { target, perf: None, description, counted: None, refusal: None, is_quiet: false },
+            words,
+        ))
     }
 
     pub fn run(self, folder: &Folder) -> Result<Run> {
-        let Self { mut target, perf, description, refusal, is_quiet } = self;
+        let Self { mut target, perf, description, counted, refusal, is_quiet } = self;
+        portable::make_room_for_descriptors();
         let (sender, receiver) = mpsc::sync_channel(BACKLOG);
         let (watched, saved) = thread::scope(|scope| {
             // The kernel lets go of all that a thread traces when that thread ends.
             let watcher = scope.spawn(|| {
-                let watch = Watch::start(&mut target, perf, &description, sender)?;
+                let watch =
+                    Watch::start(&mut target, perf, &description, counted.as_deref(), sender)?;
                 watch.run(&folder.place.live)
             });
             let saved = saver::run(receiver, &description, folder);
@@ -134,5 +146,34 @@ fn describe(sampling: &Sampling, perf: Option<&Perf>) -> Description {
         frequency: sampling.frequency.unwrap_or(usual_frequency),
         has_kernel_time: perf.is_none_or(|perf| perf.sees_kernel),
         is_execute_only: false,
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+mod count {
+    use super::trace::{Client, Origin, Tracee};
+
+    pub enum Counter {}
+
+    impl Counter {
+        pub fn new(_: &[std::ffi::OsString]) -> Result<Self, String> {
+            Err("soprof can count them only on x86-64".into())
+        }
+
+        pub fn take_events(&mut self) -> Vec<crate::capture::Event> {
+            match *self {}
+        }
+
+        pub fn report(&mut self) {}
+
+        pub fn finish(&mut self) -> Vec<String> {
+            match *self {}
+        }
+    }
+
+    impl Client for Counter {
+        fn started(&mut self, _: Tracee, _: u32, _: Origin) {}
+
+        fn ended(&mut self, _: Tracee) {}
     }
 }

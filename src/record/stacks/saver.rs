@@ -7,15 +7,15 @@ use crate::atomic;
 use crate::capture::{Collector, Event};
 use crate::elf::{Finder, Store};
 use crate::error::Result;
-use crate::input::folder::{Recorded, SampledStacks};
-use crate::input::stacks;
+use crate::input::folder::{PatchedCalls, Recorded, SampledStacks};
+use crate::input::{calls, stacks};
 use crate::model::{Clock, CpuTime, Sampler};
 use crate::record::LEFT_RUNNING;
 use crate::record::folder::Folder;
-use crate::record::place::STACKS;
+use crate::record::place::{CALLS, STACKS};
 
 /// If soprof itself is killed, at most about this much is lost.
-const SAVE_EVERY: Duration = Duration::from_secs(5);
+pub const SAVE_EVERY: Duration = Duration::from_secs(5);
 
 /// How the samples are taken.
 #[derive(Default)]
@@ -110,6 +110,7 @@ fn save(
         obstacles: collector.obstacles,
         bucket_milliseconds: collector.tally.bucket_milliseconds,
         tasks: collector.tasks().to_vec(),
+        counted: None,
     };
     let recorded = if description.is_run { Recorded::Run } else { Recorded::Stacks };
     let mut manifest = folder.manifest(recorded(sampled));
@@ -120,9 +121,18 @@ fn save(
     atomic::write(&folder.path(STACKS), |file| {
         stacks::write(&tally.stacks, &tally.samples(), file)
     })?;
+    if let (Some(counts), Recorded::Run(sampled)) = (&collector.counts, &mut manifest.recorded) {
+        atomic::write(&folder.path(CALLS), |file| calls::write(counts, file))?;
+        sampled.counted =
+            Some(PatchedCalls { data: CALLS.into(), coverage: counts.coverage.clone() });
+    }
     // The CPU time says that the recording is whole, so it comes last.
     manifest.cpu = cpu;
-    if cpu.is_some() { folder.write_manifest(&manifest) } else { Ok(()) }
+    if cpu.is_some() || collector.counts.is_some() {
+        folder.write_manifest(&manifest)
+    } else {
+        Ok(())
+    }
 }
 
 #[cfg(test)]

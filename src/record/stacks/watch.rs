@@ -1,16 +1,19 @@
 //! The loop that runs beside the program, and hands its events to the collector in rounds.
 
+use std::ffi::OsString;
 use std::mem::take;
 use std::sync::mpsc::{SyncSender, TrySendError};
 use std::time::Instant;
 
+use super::clients::Clients;
+use super::count::Counter;
 use super::kernel;
 use super::perf::Perf;
 use super::portable::Portable;
-use super::saver::{Description, Message};
+use super::saver::{Description, Message, SAVE_EVERY};
 use super::target::Target;
 use super::trace::Tracer;
-use crate::capture::{Event, EventKind};
+use crate::capture::{Counts, Event, EventKind};
 use crate::error::Error;
 use crate::model::CpuTime;
 use crate::record::child::A_WHILE;
@@ -25,7 +28,7 @@ pub enum Failure {
 pub struct Watch<'t> {
     target: &'t mut Target,
     perf: Option<Perf>,
-    portable: Option<Portable>,
+    clients: Clients,
     tracer: Option<Tracer>,
     collector: SyncSender<Message>,
     /// Those that the collector has not taken yet.
@@ -40,41 +43,51 @@ impl<'t> Watch<'t> {
         target: &'t mut Target,
         perf: Option<Perf>,
         description: &Description,
+        counted: Option<&[OsString]>,
         collector: SyncSender<Message>,
     ) -> Result<Self, Failure> {
-        let mut portable =
+        let sampler =
             perf.is_none().then(|| Portable::new(description.frequency, description.clock));
+        let (counter, mut why_uncounted) = match counted.map(Counter::new).transpose() {
+            Ok(counter) => (counter, None),
+            Err(cause) => (None, Some(cause)),
+        };
+        let mut clients = Clients { sampler, counter };
         let (mut tracer, mut cpu_time) = (None, None);
         match target {
             Target::Command(child) => {
-                if portable.is_some() {
-                    tracer = Some(Tracer::of_command(child.pid()).map_err(Failure::Forbidden)?);
+                let is_traced = clients.sampler.is_some() || clients.counter.is_some();
+                match is_traced.then(|| Tracer::of_command(child.pid())).transpose() {
+                    Ok(seized) => tracer = seized,
+                    Err(error) if perf.is_none() => return Err(Failure::Forbidden(error)),
+                    Err(error) => {
+                        (clients.counter, why_uncounted) = (None, Some(error.to_string()))
+                    }
                 }
                 child.release();
             }
             Target::Process(process) => {
-                let attached = Tracer::of_process(process.pid, &mut portable);
-                tracer = Some(attached.map_err(Failure::Forbidden)?);
+                tracer = Some(
+                    Tracer::of_process(process.pid, &mut clients).map_err(Failure::Forbidden)?,
+                );
                 cpu_time = process.cpu_time();
             }
         }
-        let (events, cpu_times) = (Vec::new(), [cpu_time; 2]);
-        let is_collector_behind = false;
         Ok(Self {
             target,
             perf,
-            portable,
+            clients,
             tracer,
             collector,
-            events,
-            is_collector_behind,
-            cpu_times,
+            events: Vec::from_iter(why_uncounted.map(nothing_counted)),
+            is_collector_behind: false,
+            cpu_times: [cpu_time; 2],
         })
     }
 
     /// Returns the exit status, and what the user should hear.
     pub fn run(mut self, live: &LiveMark) -> Result<(u8, Vec<String>), Failure> {
-        let mut last_round = Instant::now();
+        let (mut last_round, mut next_report) = (Instant::now(), Instant::now() + SAVE_EVERY / 2);
         let status = loop {
             self.wait();
             if let Some(status) = self.serve() {
@@ -86,6 +99,12 @@ impl<'t> Watch<'t> {
                 live.refresh();
                 self.follow_target();
             }
+            if let Some(counter) =
+                self.clients.counter.as_mut().filter(|_| last_round >= next_report)
+            {
+                counter.report();
+                next_report = Instant::now() + SAVE_EVERY.max(100 * last_round.elapsed());
+            }
             if self.gather() || is_due {
                 self.send_round();
             }
@@ -94,7 +113,7 @@ impl<'t> Watch<'t> {
     }
 
     fn wait(&mut self) {
-        let sampler = self.portable.as_ref().filter(|_| !self.is_collector_behind);
+        let sampler = self.clients.sampler.as_ref().filter(|_| !self.is_collector_behind);
         let most = sampler.map_or(A_WHILE, |sampler| sampler.time_to_tick().min(A_WHILE));
         self.target.wait(&self.perf.as_ref().map(Perf::buffers).unwrap_or_default(), most);
     }
@@ -102,13 +121,14 @@ impl<'t> Watch<'t> {
     /// Returns the exit status once it is over.
     fn serve(&mut self) -> Option<u8> {
         if let Some(tracer) = &mut self.tracer {
-            tracer.serve(&mut self.portable);
+            tracer.serve(&mut self.clients);
             // One at a time, so that no thread stands still while the others are looked at.
             while !self.is_collector_behind
-                && let Some(thread) = self.portable.as_mut().and_then(Portable::next_to_interrupt)
+                && let Some(thread) =
+                    self.clients.sampler.as_mut().and_then(Portable::next_to_interrupt)
             {
                 tracer.interrupt(thread);
-                tracer.serve(&mut self.portable);
+                tracer.serve(&mut self.clients);
             }
         }
         let traced = self.tracer.as_ref().map(Tracer::status);
@@ -135,8 +155,8 @@ impl<'t> Watch<'t> {
     /// Returns whether the events should not wait. A file must be opened before it is deleted.
     fn gather(&mut self) -> bool {
         let known = self.events.len();
-        self.events.extend(self.portable.iter_mut().flat_map(Portable::take_events));
-        let is_map = |event: &Event| matches!(event.kind, EventKind::Map(_));
+        self.events.extend(self.clients.take_events());
+        let is_map = |event: &Event| matches!(event.kind, EventKind::Map(_) | EventKind::Module(_));
         self.perf.is_some() || self.events[known..].iter().any(is_map)
     }
 
@@ -167,9 +187,9 @@ impl<'t> Watch<'t> {
     fn finish(mut self, status: u8) -> Result<(u8, Vec<String>), Failure> {
         let mut remarks = Vec::new();
         if let Some(tracer) = self.tracer.take() {
-            remarks = tracer.leave(&mut self.portable);
+            remarks = tracer.leave(&mut self.clients);
         }
-        remarks.extend(self.portable.iter_mut().flat_map(Portable::finish));
+        remarks.extend(self.clients.finish());
         self.follow_target();
         let cpu = match self.target {
             Target::Command(child) => {
@@ -187,4 +207,10 @@ impl<'t> Watch<'t> {
         }
         Ok((status, remarks))
     }
+}
+
+fn nothing_counted(cause: String) -> Event {
+    let mut counts = Counts::default();
+    counts.coverage.failures.push(format!("No calls were counted: {cause}."));
+    Event { time: kernel::now(), pid: 0, tid: 0, kind: EventKind::Counts(Box::new(counts)) }
 }

@@ -99,6 +99,11 @@ impl Report {
         calls
     }
 
+    /// The callers of `callee` that have a count, with that.
+    pub fn counted_callers(&self, callee: &str) -> Vec<(&str, u64)> {
+        self.callers(callee).iter().filter_map(|call| Some((call.0, call.2?))).collect()
+    }
+
     /// The kinds of the notes, but for the one that any short recording gets.
     pub fn notes(&self) -> Vec<&str> {
         let kinds = self.list("notes").map(|note| note["kind"].as_str().unwrap());

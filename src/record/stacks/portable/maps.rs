@@ -1,13 +1,11 @@
 //! Keeps up with the code that a process has mapped, of which nothing tells a tracer.
 
-use std::ffi::OsStr;
 use std::fs;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::time::SystemTime;
 
 use super::proc::ProcFile;
-use crate::capture::{EventKind, FileIdentity, MapLine, MappedCode};
+use crate::capture::{EventKind, MapLine, MappedCode};
 use crate::elf::is_system_path;
 
 /// After code has been mapped, more is likely to follow for about so many looks.
@@ -68,7 +66,7 @@ impl Maps {
             return Vec::new();
         }
         let text = fs::read(format!("/proc/{tid}/maps")).unwrap_or_default();
-        let lines: Vec<_> = text.split(|&byte| byte == b'\n').filter_map(MapLine::parse).collect();
+        let lines: Vec<_> = MapLine::parse_all(&text).collect();
         if lines.is_empty() {
             return Vec::new();
         }
@@ -90,10 +88,7 @@ impl Maps {
 }
 
 fn known(line: &MapLine) -> Known {
-    let (addresses, (major, minor)) = (line.addresses.clone(), line.device);
-    let identity = FileIdentity::Inode { major, minor, inode: line.inode, generation: 0 };
-    let path = OsStr::from_bytes(line.path).into();
-    let code = MappedCode { addresses, offset: line.offset, path, identity };
+    let code = line.as_code();
     let may_change = code.path.is_absolute() && !is_system_path(&code.path);
     let file = may_change.then(|| code.path.metadata().ok()).flatten();
     let modified = file.filter(|file| file.ino() == line.inode).and_then(|at| at.modified().ok());

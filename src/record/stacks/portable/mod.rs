@@ -23,6 +23,7 @@ use ledger::{Ledger, Usage};
 use maps::Maps;
 use pace::Pace;
 use proc::ThreadFiles;
+pub use proc::make_room_for_descriptors;
 use thread::{State, Thread};
 
 pub const USUAL_FREQUENCY: u32 = 250;

@@ -5,6 +5,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
+use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use procfs::FromRead;
 use procfs::process::{Schedstat, Stat};
@@ -16,6 +17,15 @@ static MOST_DESCRIPTORS: LazyLock<u64> = LazyLock::new(|| {
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or_default();
     setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard) / 2
 });
+
+/// To be called before soprof has threads. Later, each doubling of the table would take the kernel
+/// tens of milliseconds, while the program waits for us.
+pub fn make_room_for_descriptors() {
+    let highest = (*MOST_DESCRIPTORS).min(1 << 14) as i32;
+    if let Ok(file) = File::open("/") {
+        let _ = fcntl(&file, FcntlArg::F_DUPFD_CLOEXEC(highest));
+    }
+}
 
 /// One that is read again and again. Opening it costs more than reading it.
 pub struct ProcFile {

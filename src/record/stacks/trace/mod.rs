@@ -21,8 +21,7 @@ use crate::record::child::A_WHILE;
 use crate::record::program::changes_user;
 use repair::Repair;
 pub use status::Status;
-use tracee::Stop;
-pub use tracee::{Tracee, for_unwinding};
+pub use tracee::{Stop, Tracee, for_unwinding};
 
 const LONGEST_FAREWELL: Duration = Duration::from_secs(1);
 
@@ -42,30 +41,17 @@ pub trait Client {
     fn started(&mut self, thread: Tracee, pid: u32, origin: Origin);
 
     /// It has stopped as [`Tracer::interrupt`] asked.
-    fn interrupted(&mut self, thread: Tracee);
+    fn interrupted(&mut self, _thread: Tracee) {}
+
+    /// It is about to take `signal`. Returns the signal that it is to take instead, or 0.
+    fn signalled(&mut self, _thread: Tracee, signal: i32) -> i32 {
+        signal
+    }
 
     /// It runs again after any stop, so slow work belongs here.
-    fn resumed(&mut self, thread: Tracee);
+    fn resumed(&mut self, _thread: Tracee) {}
 
     fn ended(&mut self, thread: Tracee);
-}
-
-impl<C: Client> Client for Option<C> {
-    fn started(&mut self, thread: Tracee, pid: u32, origin: Origin) {
-        self.iter_mut().for_each(|client| client.started(thread, pid, origin));
-    }
-
-    fn interrupted(&mut self, thread: Tracee) {
-        self.iter_mut().for_each(|client| client.interrupted(thread));
-    }
-
-    fn resumed(&mut self, thread: Tracee) {
-        self.iter_mut().for_each(|client| client.resumed(thread));
-    }
-
-    fn ended(&mut self, thread: Tracee) {
-        self.iter_mut().for_each(|client| client.ended(thread));
-    }
 }
 
 #[derive(Default)]
@@ -79,8 +65,6 @@ struct Thread {
 pub struct Tracer {
     root: u32,
     threads: FxHashMap<Tracee, Thread>,
-    /// Threads that have not stopped yet, by the process that made them.
-    announced: FxHashMap<Tracee, u32>,
     status: Option<u8>,
     /// Since when job control has stopped the root.
     stopped: Option<Instant>,
@@ -154,10 +138,8 @@ impl Tracer {
                 tracee.interrupt();
             }
         }
-        self.announced.retain(|new, _| Status::read(new.0).is_some_and(|it| !it.is_zombie()));
         let start = Instant::now();
-        while (self.threads.values().any(|thread| thread.is_asked_to_stop)
-            || !self.announced.is_empty())
+        while self.threads.values().any(|thread| thread.is_asked_to_stop)
             && start.elapsed() < LONGEST_FAREWELL
         {
             sleep(Duration::from_micros(200));
@@ -172,7 +154,6 @@ impl Tracer {
     }
 
     fn end(&mut self, tracee: Tracee, status: u8, client: &mut impl Client) {
-        self.announced.remove(&tracee);
         if self.threads.remove(&tracee).is_some() {
             client.ended(tracee);
         }
@@ -183,12 +164,12 @@ impl Tracer {
     }
 
     /// A new thread may stop before or after the one that made it.
-    fn meet(&mut self, tracee: Tracee, client: &mut impl Client) {
+    fn meet(&mut self, tracee: Tracee, maker: Option<u32>, client: &mut impl Client) {
         let status = Status::read(tracee.0);
         let number = |name| status.as_ref()?.number(name);
         let pid = number("Tgid").unwrap_or(tracee.0);
         let parent = if pid == tracee.0 { number("PPid") } else { None };
-        let parent_pid = self.announced.remove(&tracee).or(parent).unwrap_or(pid);
+        let parent_pid = maker.or(parent).unwrap_or(pid);
         self.add(tracee, pid, Origin::Spawned { parent_pid }, client);
     }
 
@@ -217,13 +198,16 @@ impl Tracer {
         if stop == Stop::Exec {
             self.exec(tracee, client);
         } else if !self.threads.contains_key(&tracee) {
-            self.meet(tracee, client);
+            self.meet(tracee, None, client);
         }
         let pid = self.threads[&tracee].pid;
         if stop == Stop::Spawned
             && let Some(new) = tracee.other_party().filter(|new| !self.threads.contains_key(new))
+            && let Some(first_stop) = new.await_stop()
         {
-            self.announced.insert(new, pid);
+            // Clients must hear of a child before its parent can change or end.
+            self.meet(new, Some(pid), client);
+            self.pass(new, first_stop, client);
         }
         if pid == self.root {
             self.stopped = (stop == Stop::JobControl).then(Instant::now);
@@ -236,7 +220,8 @@ impl Tracer {
             client.interrupted(tracee);
         }
         let is_mending = thread.repair.mend(tracee, stop);
-        let signal = if let Stop::Signal(signal) = stop { signal } else { 0 };
+        let signal =
+            if let Stop::Signal(signal) = stop { client.signalled(tracee, signal) } else { 0 };
         match stop {
             Stop::JobControl => tracee.listen(),
             _ if is_mending => tracee.resume_until_system_call(signal),

@@ -19,6 +19,16 @@ impl Status {
         self.field("State") == Some("Z")
     }
 
+    /// Whether a tracer can expect no more stops of it.
+    pub fn is_lost(&self) -> bool {
+        self.is_zombie() || self.number("TracerPid") == Some(0)
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    pub fn has_shadow_stack(&self) -> bool {
+        self.field("x86_Thread_features") == Some("shstk")
+    }
+
     #[cfg(target_arch = "x86_64")]
     pub fn has_handler(&self, signal: i32) -> bool {
         let caught = self.field("SigCgt").and_then(|bits| u64::from_str_radix(bits, 16).ok());

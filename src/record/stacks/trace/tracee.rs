@@ -3,12 +3,15 @@
 
 use std::io::IoSliceMut;
 use std::mem::MaybeUninit;
+use std::thread::{sleep, yield_now};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::libc::{self, c_int, user_regs_struct};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 
+use super::Status;
 use crate::capture::Registers;
 use crate::record::stacks::kernel::ARCHITECTURE;
 
@@ -94,6 +97,40 @@ impl Tracee {
     /// Leaves it stopped by job control, until SIGCONT.
     pub fn listen(self) {
         let _ = self.order(libc::PTRACE_LISTEN as _, 0);
+    }
+
+    /// Waits for a stop that is sure to come soon. `None` if it ends instead.
+    pub fn await_stop(self) -> Option<Stop> {
+        // A blocking wait could last for ever: a first thread's end is told only after the others'.
+        for attempt in 0.. {
+            match wait(libc::P_PID, self.0, libc::WEXITED | libc::WNOHANG | libc::WNOWAIT) {
+                Some((_, Stop::Ended(_))) => break,
+                Some((_, stop)) => return Some(stop),
+                None if attempt < 100 => yield_now(),
+                None if Status::read(self.0).is_none_or(|status| status.is_lost()) => break,
+                None => sleep(Duration::from_micros(50)),
+            }
+        }
+        None
+    }
+
+    /// It stops again after one instruction.
+    #[cfg(target_arch = "x86_64")]
+    pub fn step(self, signal: c_int) {
+        let _ = self.order(libc::PTRACE_SINGLESTEP as _, signal);
+    }
+
+    /// Sets the signals that it blocks, and returns those that it did.
+    #[cfg(target_arch = "x86_64")]
+    pub fn swap_blocked_signals(self, mask: u64) -> Option<u64> {
+        let mut earlier = 0_u64;
+        // SAFETY: the kernel reads or writes one word.
+        #[expect(unsafe_code)]
+        let is_done = unsafe {
+            libc::ptrace(libc::PTRACE_GETSIGMASK, self.0, 8_usize, &raw mut earlier) == 0
+                && libc::ptrace(libc::PTRACE_SETSIGMASK, self.0, 8_usize, &raw const mask) == 0
+        };
+        is_done.then_some(earlier)
     }
 
     /// Passes an ended thread on to its parent.

@@ -1,0 +1,134 @@
+//! The calls that soprof counted itself, by changing the code of some objects in memory.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ExactCounts {
+    pub arcs: Vec<ExactArc>,
+    /// The entries of functions that were left alone. Only some calls to them are in `arcs`.
+    pub skipped: Vec<(Spot, Skip)>,
+    pub coverage: Coverage,
+}
+
+/// What was counted, and what was not.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Coverage {
+    pub objects: Vec<u32>,
+    /// Whether some process or thread was missed, so that any count may be too low.
+    pub is_partial: bool,
+    /// Sentences on what went wrong.
+    pub failures: Vec<String>,
+}
+
+/// An ELF address in one of a recording's objects.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Spot {
+    pub object: u32,
+    pub address: u64,
+}
+
+/// `P` is how a place in code is given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ExactArc<P = Spot> {
+    /// The end of the calling instruction.
+    pub from: P,
+    pub to: P,
+    pub way: Way,
+    pub count: u64,
+}
+
+/// How the caller is known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Way {
+    /// It was counted at the call.
+    Call,
+    /// It was counted at the jump.
+    Tail,
+    /// By the return address. Code that is not counted may have made a tail call in between.
+    Return,
+    /// The same, and from there a function was called whose tail calls are not seen.
+    Doubtful,
+}
+
+/// Why a function's entry was left alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Skip {
+    TooShort,
+    JumpedInto,
+    Unmovable,
+    Undecodable,
+    NoClearEntry,
+    RunsEarly,
+}
+
+impl Skip {
+    pub const ALL: [Self; 6] = {
+        use Skip::*;
+        [TooShort, JumpedInto, Unmovable, Undecodable, NoClearEntry, RunsEarly]
+    };
+
+    /// In a recording.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::TooShort => "too-short",
+            Self::JumpedInto => "jumped-into",
+            Self::Unmovable => "unmovable",
+            Self::Undecodable => "undecodable",
+            Self::NoClearEntry => "no-clear-entry",
+            Self::RunsEarly => "runs-early",
+        }
+    }
+}
+
+impl ExactCounts {
+    /// Adds `other`, whose objects have these `indices` here.
+    pub fn add(&mut self, other: Self, indices: &[u32]) {
+        let spot = |spot: Spot| Spot { object: indices[spot.object as usize], ..spot };
+        let arc = |arc: ExactArc| ExactArc { from: spot(arc.from), to: spot(arc.to), ..arc };
+        self.arcs.extend(other.arcs.into_iter().map(arc));
+        self.skipped.extend(other.skipped.into_iter().map(|(at, why)| (spot(at), why)));
+        let (ours, theirs) = (&mut self.coverage, other.coverage);
+        ours.objects.extend(theirs.objects.iter().map(|&object| indices[object as usize]));
+        ours.is_partial |= theirs.is_partial;
+        ours.failures.extend(theirs.failures);
+        self.tidy();
+    }
+
+    /// Sorts everything, and leaves one of each.
+    pub fn tidy(&mut self) {
+        self.arcs.sort();
+        self.arcs.dedup_by(|later, first| {
+            let is_same = (later.from, later.to, later.way) == (first.from, first.to, first.way);
+            first.count = first.count.saturating_add(if is_same { later.count } else { 0 });
+            is_same
+        });
+        fn tidy<T: Ord>(list: &mut Vec<T>) {
+            list.sort();
+            list.dedup();
+        }
+        tidy(&mut self.skipped);
+        tidy(&mut self.coverage.objects);
+        tidy(&mut self.coverage.failures);
+    }
+}
+
+/// A stretch of soprof's code in the program that does the work of the program's own.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Moved {
+    /// From the start of soprof's code for that object.
+    pub offset: u32,
+    pub length: u32,
+    /// The ELF address of its first instruction.
+    pub origin: u64,
+}
+
+impl Moved {
+    /// The ELF address that `offset` stands for. `all` are in order.
+    pub fn origin_of(all: &[Self], offset: u64) -> Option<u64> {
+        let after = all.partition_point(|moved| u64::from(moved.offset) <= offset);
+        let moved = all.get(after.checked_sub(1)?)?;
+        let within = offset - u64::from(moved.offset);
+        (within < u64::from(moved.length)).then_some(moved.origin + within)
+    }
+}

@@ -1,0 +1,310 @@
+//! Chooses the instructions that make way for a jump, and run in a stub instead. That is needed at
+//! each entry, and around each branch that must be led elsewhere and is too short for that.
+
+use std::ops::Range;
+
+use iced_x86::{Code, FlowControl, Instruction, Mnemonic, OpKind, Register};
+
+use super::branch::{Branch, Destination, Kind, ends_flow, is_call, is_filler};
+use super::flags;
+use super::padding::Padding;
+use super::survey::{Function, NEAR_ENTRY, Role, Survey};
+use crate::elf::Binary;
+use crate::model::Skip;
+
+pub const JUMP_BYTES: u64 = 5;
+const SHORT_JUMP_BYTES: u64 = 2;
+const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
+/// A loop at an entry moves whole up to this size, so that it runs no slower.
+const LONGEST_MOVED_LOOP: u64 = 128;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Region {
+    pub moved: Range<u64>,
+    /// Where the long jump is, if the region has room only for a short one.
+    pub hop: Option<u64>,
+}
+
+#[derive(Default)]
+pub struct Layout {
+    /// `None` for a function that is left alone, and for a fragment.
+    pub entry: Option<Region>,
+    pub others: Vec<Region>,
+    pub skip: Option<Skip>,
+    pub hides_jumps: bool,
+    pub are_flags_live: bool,
+    /// The jumps through a register or a slot that may be tail calls, by their ends.
+    pub open_jumps: Vec<u64>,
+}
+
+impl Layout {
+    pub fn regions(&self) -> impl Iterator<Item = &Region> {
+        self.entry.iter().chain(&self.others)
+    }
+
+    pub fn moves(&self, address: u64) -> bool {
+        self.regions().any(|region| region.moved.contains(&address))
+    }
+}
+
+/// One for each function.
+pub fn choose(survey: &Survey) -> Vec<Layout> {
+    let mut padding = Padding::between_functions(survey);
+    let choose = |function| Chooser::new(survey, function, &mut padding).choose();
+    survey.functions.iter().map(choose).collect()
+}
+
+/// Where a jump fits into a function that only returns.
+pub fn room_in_empty_function(binary: &Binary, entry: u64) -> Option<u64> {
+    let (code, start) = (binary.machine_code()?, after_landing_mark(binary, entry));
+    let mut next = code.x86_at(start).filter(|at| at.code() == Code::Retnq)?.next_ip();
+    while next < start + JUMP_BYTES {
+        next = code.x86_at(next).filter(is_filler)?.next_ip();
+    }
+    Some(start)
+}
+
+/// With IBT, a call through a pointer must land on `endbr64`.
+fn after_landing_mark(binary: &Binary, entry: u64) -> u64 {
+    entry + if binary.file.bytes_in(entry..entry + 4) == ENDBR64 { 4 } else { 0 }
+}
+
+struct Chooser<'s, 'a> {
+    survey: &'s Survey<'s, 'a>,
+    function: &'s Function,
+    padding: &'s mut Padding,
+    layout: Layout,
+    /// The start of the function, or all of it if any of its branches needs care.
+    code: Vec<Instruction>,
+    /// Sorted: the targets within it, each with the index of its branch in `code`.
+    local: Vec<(u64, usize)>,
+}
+
+impl<'s, 'a> Chooser<'s, 'a> {
+    fn new(survey: &'s Survey<'s, 'a>, function: &'s Function, padding: &'s mut Padding) -> Self {
+        let Range { start, end } = function.range;
+        let branches = &survey.branches[function.branches.clone()];
+        let is_simple = branches.iter().all(|branch| match branch.to {
+            Destination::Direct(to) => {
+                branch.is_long && !function.range.contains(&to) || branch.kind == Kind::Call
+            }
+            _ => branch.kind == Kind::Call,
+        });
+        let decoded = survey.decode(start..end);
+        let code: Vec<_> =
+            decoded.take_while(|at| !is_simple || at.ip() < start + NEAR_ENTRY).collect();
+        let jumps =
+            code.iter().zip(0..).filter(|(at, _)| !is_call(at) || at.near_branch_target() != start);
+        let targets =
+            jumps.filter_map(|(at, index)| Some((Branch::of(at)?.direct_target()?, index)));
+        let mut local: Vec<_> = targets.filter(|(to, _)| function.range.contains(to)).collect();
+        local.sort_unstable();
+        Self { survey, function, padding, layout: Layout::default(), code, local }
+    }
+
+    fn choose(mut self) -> Layout {
+        self.layout.are_flags_live = flags::are_live_at(self.survey, self.function.range.start);
+        if self.function.role == Role::Unsafe(Skip::Undecodable) {
+            return Layout { hides_jumps: true, ..self.layout };
+        }
+        self.find_padding();
+        if self.function.role == Role::Callable
+            && let Err(reason) = self.choose_entry()
+        {
+            (self.layout.skip, self.layout.entry) = (Some(reason), None);
+            self.layout.others.clear();
+        }
+        self.layout.hides_jumps = self.function.can_run_off_its_end;
+        for index in 0..self.code.len() {
+            if let Some(branch) = Branch::of(&self.code[index])
+                && self.is_tail_call(index, &branch)
+            {
+                let is_open = branch.direct_target().is_none();
+                let is_safe = !is_open || self.can_record(&self.code[index]);
+                if !is_safe || !branch.is_long && !self.make_room(index) {
+                    self.layout.hides_jumps = true;
+                } else if is_open {
+                    self.layout.open_jumps.push(branch.end);
+                }
+            }
+        }
+        self.layout
+    }
+
+    /// Compilers align the targets of branches too.
+    fn find_padding(&mut self) {
+        for index in (1..self.code.len()).filter(|&index| ends_flow(&self.code[index - 1])) {
+            let is_dead =
+                |at: &&Instruction| is_filler(at) && !self.is_target(at.ip()..at.next_ip());
+            if let Some(last) = self.code[index..].iter().take_while(is_dead).last()
+                && !is_filler(&self.code[index - 1])
+            {
+                self.padding.add(self.code[index].ip()..last.next_ip());
+            }
+        }
+    }
+
+    fn branches_into(&self, range: Range<u64>) -> impl Iterator<Item = usize> {
+        let first = self.local.partition_point(|&(to, _)| to < range.start);
+        self.local[first..]
+            .iter()
+            .take_while(move |(to, _)| *to < range.end)
+            .map(|&(_, index)| index)
+    }
+
+    fn is_target(&self, range: Range<u64>) -> bool {
+        self.survey.has_entrance_in(range.clone()) || self.branches_into(range).next().is_some()
+    }
+
+    fn is_tail_call(&self, index: usize, branch: &Branch) -> bool {
+        match (branch.kind, branch.to) {
+            (Kind::Call, _) => false,
+            (_, Destination::Direct(to)) => {
+                !self.function.range.contains(&to)
+                    && (self.survey.callee_at(to).is_some() || self.survey.plt.contains_key(&to))
+            }
+            _ => {
+                !self.is_switch(index) && self.survey.is_frameless_at(branch.start()) != Some(false)
+            }
+        }
+    }
+
+    /// A jump through a table of offsets, or of addresses in a program that has fixed ones.
+    fn is_switch(&self, index: usize) -> bool {
+        let (jump, before) = (&self.code[index], &self.code[index.saturating_sub(8)..index]);
+        let register = jump.op0_register();
+        let last_write = before.iter().rev().find(|at| at.op0_register() == register);
+        let adds_offset = last_write.is_some_and(|at| at.code() == Code::Add_rm64_r64);
+        let first_case = || self.survey.binary.file.word_at(jump.memory_displacement64());
+        jump.segment_prefix() == Register::DS
+            || register != Register::None && adds_offset
+            || jump.op0_kind() == OpKind::Memory
+                && jump.memory_base() == Register::None
+                && first_case().is_some_and(|case| self.function.range.contains(&case))
+    }
+
+    /// Whether a stub may use the red zone at this jump, which might stay within the function.
+    fn can_record(&self, jump: &Instruction) -> bool {
+        let has_prefix = jump.has_segment_prefix() || jump.has_repne_prefix();
+        jump.code() == Code::Jmp_rm64
+            && !has_prefix
+            && !self.function.uses_red_zone
+            && self.survey.is_frameless_at(jump.ip()) == Some(true)
+    }
+
+    fn choose_entry(&mut self) -> Result<(), Skip> {
+        let start = after_landing_mark(self.survey.binary, self.function.range.start);
+        let first = self.code.iter().position(|at| at.ip() == start).ok_or(Skip::TooShort)?;
+        let long = self.shortest_from(first, JUMP_BYTES).and_then(|run| self.enter_by(run, false));
+        let short = |this: &mut Self| {
+            this.shortest_from(first, SHORT_JUMP_BYTES).and_then(|run| this.enter_by(run, true))
+        };
+        long.or_else(|reason| short(self).map_err(|_| reason))
+    }
+
+    /// The fewest instructions that make room for so many `bytes`, with any padding after them.
+    fn shortest_from(&self, first: usize, bytes: u64) -> Result<Range<usize>, Skip> {
+        let end = self.code[first].ip() + bytes;
+        for (index, at) in self.code.iter().enumerate().skip(first) {
+            if !can_move(at) {
+                return Err(Skip::Unmovable);
+            } else if at.next_ip() >= end || ends_flow(at) && self.padding.has(at.next_ip()..end) {
+                return Ok(first..index + 1);
+            } else if ends_flow(at) || is_call(at) {
+                // What follows is entered by a return or by an exception, which we cannot redirect.
+                break;
+            }
+        }
+        Err(Skip::TooShort)
+    }
+
+    fn addresses(&self, run: &Range<usize>) -> Range<u64> {
+        self.code[run.start].ip()..self.code[run.end - 1].next_ip()
+    }
+
+    /// A branch to the entry is a loop and no call, so it must bypass the counting too.
+    fn enter_by(&mut self, run: Range<usize>, is_short: bool) -> Result<(), Skip> {
+        let run = self.with_its_loops(run.clone()).unwrap_or(run);
+        let moved = self.addresses(&run);
+        let entering: Vec<_> = self.branches_into(self.function.range.start..moved.end).collect();
+        let lands_well = |&index: &usize| {
+            let to = self.code[index].near_branch_target();
+            !is_call(&self.code[index]) && self.code[..run.end].iter().any(|at| at.ip() == to)
+        };
+        if self.survey.has_entrance_in(moved.start + 1..moved.end)
+            || !entering.iter().all(lands_well)
+        {
+            return Err(Skip::JumpedInto);
+        }
+        self.layout.others.clear();
+        self.layout.entry = Some(self.claim(moved, is_short).ok_or(Skip::TooShort)?);
+        let is_led = |index: usize| self.code[index].len() >= 5 || self.make_room(index);
+        entering.into_iter().all(is_led).then_some(()).ok_or(Skip::JumpedInto)
+    }
+
+    /// Grows `run` until it holds every branch into it.
+    fn with_its_loops(&self, mut run: Range<usize>) -> Option<Range<usize>> {
+        let start = self.function.range.start;
+        while let Some(last) = self.branches_into(start..self.addresses(&run).end).max()
+            && last >= run.end
+        {
+            let added = &self.code[run.end - 1..=last];
+            let is_plain = |at: &Instruction| can_move(at) && !is_call(at) && !ends_flow(at);
+            let (end, before) = added.split_last()?;
+            let is_near = end.next_ip() - start <= LONGEST_MOVED_LOOP;
+            run.end =
+                (is_near && before.iter().all(is_plain) && can_move(end)).then_some(last + 1)?;
+        }
+        let moved = self.addresses(&run);
+        (!self.survey.has_entrance_in(moved.start + 1..moved.end)).then_some(run)
+    }
+
+    /// Returns whether the instruction at `index` is now in a region.
+    fn make_room(&mut self, index: usize) -> bool {
+        if self.layout.moves(self.code[index].ip()) {
+            return true;
+        }
+        let is_free = |run: &Range<usize>| {
+            let moved = self.addresses(run);
+            run.contains(&index)
+                && self.code[run.start].code() != Code::Endbr64
+                && !self.code[run.clone()]
+                    .iter()
+                    .any(|at| self.layout.moves(at.ip()) || is_call(at))
+                && !self.is_target(moved.start + 1..moved.end)
+        };
+        let starts = (index.saturating_sub(4)..=index).rev();
+        let long =
+            starts.filter_map(|first| self.shortest_from(first, JUMP_BYTES).ok()).find(is_free);
+        let short = self.shortest_from(index, SHORT_JUMP_BYTES).ok().filter(is_free);
+        let run = long.map(|run| (run, false)).or(short.map(|run| (run, true)));
+        let region = run.and_then(|(run, is_short)| self.claim(self.addresses(&run), is_short));
+        region.map(|region| self.layout.others.push(region)).is_some()
+    }
+
+    fn claim(&mut self, moved: Range<u64>, is_short: bool) -> Option<Region> {
+        let end = moved.start + if is_short { SHORT_JUMP_BYTES } else { JUMP_BYTES };
+        self.padding.take(moved.end..end);
+        let hop = if is_short { Some(self.padding.take_near(end)?) } else { None };
+        Some(Region { moved, hop })
+    }
+}
+
+/// Whether a stub can do what `at` does.
+fn can_move(at: &Instruction) -> bool {
+    match at.flow_control() {
+        FlowControl::Next => {
+            !matches!(at.mnemonic(), Mnemonic::Endbr64) && at.memory_base() != Register::EIP
+        }
+        FlowControl::Return | FlowControl::Exception => !at.is_invalid(),
+        FlowControl::UnconditionalBranch => at.is_jmp_short_or_near(),
+        FlowControl::ConditionalBranch => at.is_jcc_short_or_near(),
+        FlowControl::IndirectBranch => at.is_jmp_near_indirect(),
+        FlowControl::Call => at.is_call_near(),
+        // The stub pushes the return address first.
+        FlowControl::IndirectCall => {
+            at.is_call_near_indirect() && at.memory_base() != Register::RSP
+        }
+        _ => false,
+    }
+}

@@ -1,0 +1,299 @@
+//! Reads all of an object's code once: its functions, their branches, and every way into them.
+
+use std::ops::Range;
+
+use gimli::{CfaRule, RegisterRule, UnwindContext, X86_64};
+use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
+use rustc_hash::FxHashMap;
+
+use super::branch::{Branch, Destination, Kind, ends_flow, is_call, is_filler};
+use crate::elf::{Binary, CodeKind, Relocation};
+use crate::model::Skip;
+
+const MOST_TABLE_ENTRIES: usize = 1 << 16;
+/// A branch to an address further from the entry cannot concern its patch.
+pub const NEAR_ENTRY: u64 = 24;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    Callable,
+    /// A part of another function, such as `f.cold`, or code that nothing calls, such as `_start`.
+    Fragment,
+    Unsafe(Skip),
+}
+
+pub struct Function {
+    pub range: Range<u64>,
+    pub role: Role,
+    /// In [`Survey::branches`]: those that leave it or go near its entry.
+    pub branches: Range<usize>,
+    /// For a fragment: a function that jumps to it.
+    pub owner: Option<usize>,
+    /// It keeps data below the stack pointer, where stubs keep theirs.
+    pub uses_red_zone: bool,
+    pub can_run_off_its_end: bool,
+    is_named: bool,
+}
+
+pub struct Survey<'b, 'a> {
+    pub binary: &'b Binary<'a>,
+    /// In the order of their addresses.
+    pub functions: Vec<Function>,
+    pub branches: Vec<Branch>,
+    by_start: FxHashMap<u64, usize>,
+    /// By the address of a word that ld.so fills in.
+    pub slots: FxHashMap<u64, Relocation>,
+    /// By the address of a PLT stub.
+    pub plt: FxHashMap<u64, Relocation>,
+    /// Sorted: addresses that control may reach other than by their own function's direct branches.
+    entrances: Vec<u64>,
+}
+
+impl<'b, 'a> Survey<'b, 'a> {
+    pub fn new(binary: &'b Binary<'a>) -> Self {
+        let (file, stubs) = (&binary.file, binary.code_map().stubs());
+        let mut survey = Self {
+            binary,
+            functions: list_functions(binary),
+            branches: Vec::new(),
+            by_start: FxHashMap::default(),
+            slots: FxHashMap::default(),
+            plt: stubs.map(|stub| (stub.start, stub.relocation)).collect(),
+            entrances: Vec::new(),
+        };
+        survey.by_start = survey.functions.iter().map(|at| at.range.start).zip(0..).collect();
+        let mut tables = Vec::new();
+        for index in 0..survey.functions.len() {
+            survey.read(index, &mut tables);
+        }
+        let used = survey.branches.iter().filter_map(|branch| match branch.to {
+            Destination::Slot(slot) => Some((slot, Relocation { slot, symbol: 0, target: None })),
+            _ => None,
+        });
+        survey.slots = used.collect();
+        for relocation in file.data_relocations(true).chain(file.plt_relocations()) {
+            survey.entrances.extend(relocation.target.filter(|&target| file.is_code(target)));
+            survey.slots.entry(relocation.slot).and_modify(|known| *known = relocation);
+        }
+        if file.has_fixed_addresses() {
+            // No relocation marks its pointers, so any word may be one.
+            let loads =
+                file.loads().map(|at| at.p_vaddr.next_multiple_of(8)..at.p_vaddr + at.p_filesz);
+            let words = loads.flat_map(|range| file.bytes_in(range).as_chunks().0);
+            let words = words.map(|&word| u64::from_le_bytes(word));
+            survey.entrances.extend(words.filter(|&word| file.is_code(word)));
+        }
+        survey.entrances.sort_unstable();
+        survey.find_fragments(&tables);
+        survey.entrances.sort_unstable();
+        survey
+    }
+
+    pub fn function_at(&self, start: u64) -> Option<usize> {
+        self.by_start.get(&start).copied()
+    }
+
+    fn function_around(&self, address: u64) -> Option<usize> {
+        let index =
+            self.functions.partition_point(|at| at.range.start <= address).checked_sub(1)?;
+        self.functions[index].range.contains(&address).then_some(index)
+    }
+
+    /// The function that a call or a tail call to `address` enters.
+    pub fn callee_at(&self, address: u64) -> Option<usize> {
+        self.function_at(address).filter(|&index| self.functions[index].role != Role::Fragment)
+    }
+
+    pub fn has_entrance_in(&self, range: Range<u64>) -> bool {
+        let first = self.entrances.partition_point(|&address| address < range.start);
+        self.entrances.get(first).is_some_and(|&address| address < range.end)
+    }
+
+    pub fn decode(&self, range: Range<u64>) -> impl Iterator<Item = Instruction> + use<'a> {
+        let bytes = self.binary.file.bytes_in(range.clone());
+        Decoder::with_ip(64, bytes, range.start, DecoderOptions::NONE).into_iter()
+    }
+
+    /// Whether the return address is on top of the stack at `address`. `None` without unwind data.
+    pub fn is_frameless_at(&self, address: u64) -> Option<bool> {
+        is_frameless_at(self.binary, address, &mut UnwindContext::new())
+    }
+
+    /// Adds to `tables` the addresses of what may be its jump tables.
+    fn read(&mut self, index: usize, tables: &mut Vec<(usize, u64)>) {
+        let (file, range) = (&self.binary.file, self.functions[index].range.clone());
+        let (first_branch, first_table) = (self.branches.len(), tables.len());
+        let (mut has_computed_jump, mut uses_red_zone) = (false, false);
+        let (mut is_sound, mut can_run_on) = (true, false);
+        let mut decoder = Decoder::with_ip(64, file.bytes_in(range.clone()), range.start, 0);
+        let mut at = Instruction::default();
+        while decoder.can_decode() {
+            decoder.decode_out(&mut at);
+            is_sound &= !at.is_invalid();
+            if !is_filler(&at) {
+                can_run_on = !ends_flow(&at) && !is_call(&at);
+            }
+            if let Some(branch) = Branch::of(&at) {
+                has_computed_jump |=
+                    branch.kind == Kind::Jump && branch.to == Destination::Computed;
+                let is_far_inside = |to: u64| range.start + NEAR_ENTRY <= to && to < range.end;
+                let is_plain_call = branch.kind == Kind::Call && branch.to == Destination::Computed;
+                if !branch.direct_target().is_some_and(is_far_inside) && !is_plain_call {
+                    self.branches.push(branch);
+                }
+            } else if at.memory_base() == Register::RIP {
+                let address = at.ip_rel_memory_address();
+                let is_taken = at.mnemonic() == Mnemonic::Lea;
+                // Code that reads itself holds data.
+                is_sound &= is_taken || !range.contains(&address);
+                tables.extend(is_taken.then_some((index, address)));
+                self.entrances.extend(Some(address).filter(|&address| file.is_code(address)));
+            } else if at.memory_base() == Register::RSP {
+                uses_red_zone |= (at.memory_displacement64() as i64) < 0;
+            } else if file.has_fixed_addresses() && at.code() == Code::Mov_r32_imm32
+                || file.has_fixed_addresses() && at.op1_kind() == OpKind::Immediate32to64
+            {
+                self.entrances.extend(Some(at.immediate(1)).filter(|&word| file.is_code(word)));
+            }
+        }
+        if !has_computed_jump {
+            tables.truncate(first_table);
+        }
+        for position in first_branch..self.branches.len() {
+            let target = self.branches[position].direct_target();
+            let is_entry = |to: &u64| self.by_start.contains_key(to) || self.plt.contains_key(to);
+            self.entrances.extend(target.filter(|to| !range.contains(to) && !is_entry(to)));
+        }
+        if !is_sound {
+            self.branches.truncate(first_branch);
+        }
+        let function = &mut self.functions[index];
+        function.branches = first_branch..self.branches.len();
+        (function.uses_red_zone, function.can_run_off_its_end) = (uses_red_zone, can_run_on);
+        if !is_sound && function.role == Role::Callable {
+            function.role = Role::Unsafe(Skip::Undecodable);
+        }
+        // A symbol that the code before it runs into may be a mere label.
+        let next = self.functions.get_mut(index + 1).filter(|next| next.range.start == range.end);
+        if let Some(next) = next.filter(|next| can_run_on && next.role == Role::Callable)
+            && self.binary.unwind().entry_at(range.end).is_none()
+        {
+            next.role = Role::Unsafe(Skip::NoClearEntry);
+        }
+    }
+
+    /// A cold part without a name or a frame looks like a function that is only jumped to. A tail
+    /// call is seldom conditional, never leaves data in the red zone, and never comes back.
+    fn find_fragments(&mut self, tables: &[(usize, u64)]) {
+        let mut is_called = vec![false; self.functions.len()];
+        let mut looks_cold = is_called.clone();
+        let mut owners = vec![None; self.functions.len()];
+        for (index, function) in self.functions.iter().enumerate() {
+            for branch in &self.branches[function.branches.clone()] {
+                let target = branch.direct_target().filter(|to| !function.range.contains(to));
+                match (target.and_then(|to| self.function_at(to)), branch.kind) {
+                    (Some(other), Kind::Call) => is_called[other] = true,
+                    (Some(other), kind) if function.role != Role::Fragment => {
+                        looks_cold[other] |= kind == Kind::Conditional || function.uses_red_zone;
+                        owners[other] = Some(index);
+                    }
+                    (None, Kind::Jump | Kind::Conditional) => {
+                        let other = target.and_then(|to| self.function_around(to));
+                        looks_cold[index] |= other.is_some_and(|other| {
+                            // Linkers put cold parts first.
+                            other > index && self.functions[other].role == Role::Callable
+                        });
+                    }
+                    _ => {}
+                }
+            }
+        }
+        let mut cases = Vec::new();
+        for &(index, table) in tables {
+            for target in self.table_targets(index, table) {
+                match self.function_at(target).filter(|&other| other != index) {
+                    Some(other) => (looks_cold[other], owners[other]) = (true, Some(index)),
+                    None => cases.push(target),
+                }
+            }
+        }
+        for index in 0..self.functions.len() {
+            let start = self.functions[index].range.start;
+            let is_used_as_function = is_called[index] || self.has_entrance_in(start..start + 1);
+            let function = &mut self.functions[index];
+            if looks_cold[index] && !function.is_named && !is_used_as_function {
+                function.role = Role::Fragment;
+            }
+            if function.role == Role::Fragment {
+                function.owner = owners[index];
+            }
+        }
+        self.entrances.extend(cases);
+    }
+
+    /// A table has no stated length, so it is read for as long as it makes sense.
+    fn table_targets(&self, index: usize, table: u64) -> impl Iterator<Item = u64> {
+        let entries = self.binary.file.bytes_from(table).unwrap_or_default().as_chunks().0;
+        let targets = entries.iter().take(MOST_TABLE_ENTRIES);
+        let targets =
+            targets.map(move |&at| table.wrapping_add_signed(i32::from_le_bytes(at).into()));
+        targets.take_while(move |&target| {
+            self.functions[index].range.contains(&target)
+                || self.function_around(target).map(|other| &self.functions[other]).is_some_and(
+                    |other| {
+                        other.role == Role::Fragment
+                            || !other.is_named && other.range.start == target
+                    },
+                )
+        })
+    }
+}
+
+fn list_functions(binary: &Binary) -> Vec<Function> {
+    let (code_map, mut context) = (binary.code_map(), UnwindContext::new());
+    let mut functions: Vec<Function> = Vec::new();
+    let mut ranges = binary.file.instruction_ranges();
+    ranges.sort_by_key(|range| range.start);
+    for (code, range) in ranges.into_iter().flat_map(|range| code_map.within(range)) {
+        let is_ordered = functions.last().is_none_or(|last| last.range.end <= range.start);
+        if matches!(code.kind, CodeKind::Stub(_) | CodeKind::Plt) || !is_ordered {
+            continue;
+        }
+        let name = code_map.naming(code).map(|naming| naming.symbol);
+        let is_cold = name.is_some_and(|name| memchr::memmem::find(name, b".cold").is_some());
+        let role = match is_frameless_at(binary, range.start, &mut context) {
+            _ if is_cold || range.start != code.start => Role::Fragment,
+            Some(false) if name.is_none() || binary.file.header.e_entry == code.start => {
+                Role::Fragment
+            }
+            Some(false) => Role::Unsafe(Skip::NoClearEntry),
+            _ => Role::Callable,
+        };
+        functions.push(Function {
+            range,
+            role,
+            branches: 0..0,
+            owner: None,
+            uses_red_zone: false,
+            can_run_off_its_end: false,
+            is_named: name.is_some(),
+        });
+    }
+    functions
+}
+
+fn is_frameless_at(
+    binary: &Binary,
+    address: u64,
+    context: &mut UnwindContext<usize>,
+) -> Option<bool> {
+    let unwind = binary.unwind();
+    let entry = unwind.entry_at(address)?;
+    let row =
+        entry.unwind_info_for_address(&unwind.frames, &unwind.bases, context, address).ok()?;
+    let return_address = row.registers().find(|(register, _)| *register == X86_64::RA);
+    Some(
+        *row.cfa() == CfaRule::RegisterAndOffset { register: X86_64::RSP, offset: 8 }
+            && matches!(return_address, Some((_, RegisterRule::Offset(-8)))),
+    )
+}

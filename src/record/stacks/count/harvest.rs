@@ -1,0 +1,173 @@
+//! Adds up the threads' counters, and turns the sums into arcs.
+//!
+//! A return address means something only while its object is loaded, so counters are read whenever
+//! one goes. A thread may be running meanwhile, so they are not reset: what was read is remembered.
+
+use std::rc::Rc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::arena::{Arena, Slot};
+use super::modules::Counted;
+use super::process::Process;
+use crate::capture::FilePlace;
+use crate::model::{ExactArc, Way};
+use crate::patch::counters::{FIRST_COUNTER, LOST_JUMPS, Meaning, RECORD_BYTES, Record};
+
+/// An index into the plans, and one into that plan's sites.
+type SiteId = (usize, usize);
+
+#[derive(Default)]
+pub struct Harvest {
+    /// By slot and offset.
+    already_read: FxHashMap<Slot, FxHashMap<u64, u64>>,
+    at_sites: FxHashMap<SiteId, u64>,
+    /// By return address and callee. Those that came by a recorded jump are among them.
+    at_entries: FxHashMap<(FilePlace, FilePlace), u64>,
+    /// By return address, site and target.
+    jumps: FxHashMap<(FilePlace, SiteId, FilePlace), u64>,
+    has_lost_jumps: bool,
+}
+
+impl Harvest {
+    pub fn read(&mut self, arena: &Arena, slot: Slot, process: &Process, plans: &[Rc<Counted>]) {
+        let mut already_read = self.already_read.remove(&slot).unwrap_or_default();
+        arena.read(slot, |start, words| {
+            for (index, &word) in words.iter().enumerate().filter(|(_, word)| **word != 0) {
+                let offset = start + 8 * index as u64;
+                let mut growth =
+                    || word.saturating_sub(already_read.insert(offset, word).unwrap_or(0));
+                if offset == u64::from(LOST_JUMPS) {
+                    self.has_lost_jumps = true;
+                } else if offset >= u64::from(FIRST_COUNTER) {
+                    if let Some((plan, meaning)) = meaning(plans, offset) {
+                        let key = index.checked_sub(1).map(|before| words[before]);
+                        self.add_counter(
+                            plans,
+                            plan,
+                            meaning,
+                            key.and_then(|at| process.place(at)),
+                            growth(),
+                        );
+                    }
+                } else if offset as usize % RECORD_BYTES == RECORD_BYTES - 8
+                    && let [.., return_address, owner, target] = words[..index]
+                {
+                    self.add_record(
+                        plans,
+                        process,
+                        Record { return_address, owner, target, count: growth() },
+                    );
+                }
+            }
+        });
+        self.already_read.insert(slot, already_read);
+    }
+
+    /// Its counters are 0 again.
+    pub fn forget(&mut self, slot: Slot) {
+        self.already_read.remove(&slot);
+    }
+
+    /// `key` is what the word before it points to.
+    fn add_counter(
+        &mut self,
+        plans: &[Rc<Counted>],
+        plan: usize,
+        meaning: Meaning,
+        key: FilePlace,
+        count: u64,
+    ) {
+        let (caller, function) = match meaning {
+            Meaning::Site(site) => return *self.at_sites.entry((plan, site)).or_default() += count,
+            Meaning::Pair { function } => (key, function),
+            Meaning::UnknownCallers { function } => (None, function),
+        };
+        let callee = plans[plan].place(plans[plan].plan.functions[function].address);
+        *self.at_entries.entry((caller, callee)).or_default() += count;
+    }
+
+    fn add_record(&mut self, plans: &[Rc<Counted>], process: &Process, record: Record) {
+        let caller = process.place(record.return_address);
+        match meaning(plans, record.owner) {
+            Some((plan, Meaning::Site(site))) => {
+                let key = (caller, (plan, site), process.place(record.target));
+                *self.jumps.entry(key).or_default() += record.count;
+            }
+            Some((plan, Meaning::UnknownCallers { function })) => {
+                self.add_counter(plans, plan, Meaning::Pair { function }, caller, record.count);
+            }
+            _ => {}
+        }
+    }
+
+    pub fn arcs(&self, plans: &[Rc<Counted>]) -> Vec<ExactArc<FilePlace>> {
+        let site = |(plan, site): SiteId| (&plans[plan], &plans[plan].plan.sites[site]);
+        let mut arcs = Vec::new();
+        for (&id, &count) in &self.at_sites {
+            let (counted, site) = site(id);
+            let (from, to) =
+                (counted.place(site.end), site.callee.and_then(|at| counted.place(at)));
+            arcs.push(ExactArc {
+                from,
+                to,
+                way: if site.is_jump { Way::Tail } else { Way::Call },
+                count,
+            });
+        }
+        let mut at_entries = self.at_entries.clone();
+        let mut later_targets: FxHashMap<SiteId, Vec<FilePlace>> = FxHashMap::default();
+        for &(_, id, target) in self.jumps.keys() {
+            later_targets.entry(id).or_default().push(target);
+        }
+        for (&(caller, id, target), &count) in &self.jumps {
+            let (counted, site) = site(id);
+            // Until ld.so has bound a slot it points into the PLT, and only later jumps or the name
+            // tell where that led.
+            let name = counted.imports.get(&site.symbol);
+            let named = plans.iter().filter_map(|at| at.place(*at.exports.get(name?)?)).map(Some);
+            let is_unbound = site.is_through_plt && target.is_some_and(|at| at.0 == counted.module);
+            let bound = later_targets[&id].iter().copied().chain(named).filter(|_| is_unbound);
+            let has_arrivals =
+                |&to: &FilePlace| at_entries.get(&(caller, to)).is_some_and(|&left| left > 0);
+            if let Some(to) = [target].into_iter().chain(bound).find(has_arrivals)
+                && let Some(left) = at_entries.get_mut(&(caller, to))
+            {
+                let count = count.min(*left);
+                *left -= count;
+                arcs.push(ExactArc { from: counted.place(site.end), to, way: Way::Tail, count });
+            }
+        }
+        let hiding = hiding_functions(plans);
+        let entered =
+            self.at_entries.keys().copied().chain(self.jumps.keys().map(|key| (key.0, key.2)));
+        let doubted: FxHashSet<_> =
+            entered.filter(|(_, to)| hiding.contains(to)).map(|(from, _)| from).collect();
+        for ((from, to), count) in at_entries {
+            let is_doubtful =
+                self.has_lost_jumps || doubted.contains(&from) && !hiding.contains(&to);
+            arcs.push(ExactArc {
+                from,
+                to,
+                way: if is_doubtful { Way::Doubtful } else { Way::Return },
+                count,
+            });
+        }
+        arcs.retain(|arc| arc.count > 0 && arc.to.is_some());
+        arcs
+    }
+}
+
+fn meaning(plans: &[Rc<Counted>], offset: u64) -> Option<(usize, Meaning)> {
+    let plan = plans.partition_point(|counted| counted.plan.counters.end() <= offset);
+    Some((plan, plans.get(plan)?.plan.counters.meaning(offset)?))
+}
+
+/// The entries of those whose tail calls are not all seen.
+fn hiding_functions(plans: &[Rc<Counted>]) -> FxHashSet<FilePlace> {
+    let of_plan = |counted: &Rc<Counted>| {
+        let hiding = counted.plan.functions.iter().filter(|function| function.hides_jumps);
+        hiding.map(|function| counted.place(function.address)).collect::<Vec<_>>()
+    };
+    plans.iter().flat_map(of_plan).collect()
+}

@@ -78,15 +78,16 @@ impl AddressSpaces {
         }
     }
 
-    pub fn add_stubs(&mut self, pid: u32, new: Stubs) {
-        let all = &mut self.0.entry(pid).or_default().stubs;
-        let Range { start, end } = new.addresses;
-        all.retain(|old| old.addresses.end <= start || end <= old.addresses.start);
-        all.push(new);
+    pub fn add_stubs(&mut self, pid: u32, stubs: Stubs) {
+        self.0.entry(pid).or_default().stubs.push(stubs);
+    }
+
+    pub fn remove_stubs(&mut self, pid: u32, start: u64) {
+        self.0.entry(pid).and_modify(|space| space.stubs.retain(|at| at.addresses.start != start));
     }
 
     pub fn stubs_at(&self, pid: u32, address: u64) -> Option<&Stubs> {
-        self.0.get(&pid)?.stubs.iter().find(|stubs| stubs.addresses.contains(&address))
+        self.0.get(&pid)?.stubs.iter().find(|stubs| stubs.contains(address))
     }
 
     /// The file at `address`, and the offset in it.

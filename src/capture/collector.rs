@@ -12,7 +12,7 @@ use super::tasks::Tasks;
 use super::unwinder::{self, Cursor, Unwinder, Unwound};
 use crate::elf::Binary;
 use crate::model::{
-    CutPlace, ExactCounts, Frame, Moved, Obstacles, RecordedObject, Sample, StackId, State, Task,
+    CutPlace, ExactCounts, Frame, Obstacles, RecordedObject, Sample, StackId, State, Task,
 };
 
 const MOST_FRAMES: usize = 4096;
@@ -107,6 +107,7 @@ impl<'a, F: MappedFiles<'a>> Collector<F> {
             }
             EventKind::Unmap(addresses) => self.spaces.unmap(pid, addresses),
             EventKind::Stubs(stubs) => self.spaces.add_stubs(pid, stubs),
+            EventKind::StubsGone(start) => self.spaces.remove_stubs(pid, start),
             EventKind::Module(mapped) => self.modules.push(self.files.open(pid, time, &mapped)),
             EventKind::Counts(all) => {
                 self.counts = Some(counts::place(*all, &self.modules, &mut self.files));
@@ -202,12 +203,8 @@ impl<'a, F: MappedFiles<'a>> Collector<F> {
     /// Moves a cursor in soprof's own code to the program's. Returns false if the stack ends there.
     fn leave_stubs(&mut self, pid: u32, cursor: &mut Cursor, frames: &mut Vec<Frame>) -> bool {
         let Some(stubs) = self.spaces.stubs_at(pid, cursor.pc()) else { return true };
-        // A library may have taken the place of stubs that are gone.
-        if self.spaces.find(pid, cursor.pc()).is_some_and(|(file, _)| self.files.is_file(file)) {
-            return true;
-        }
-        if let Some(origin) = Moved::origin_of(&stubs.moved, cursor.pc() - stubs.addresses.start) {
-            cursor.move_to(origin.wrapping_add(stubs.bias));
+        if let Some(origin) = stubs.origin(cursor.pc()) {
+            cursor.move_to(origin);
             return true;
         }
         frames.push(self.frame_without_file(RecordedObject::OVERHEAD));

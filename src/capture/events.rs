@@ -25,6 +25,8 @@ pub enum EventKind {
     Unmap(Range<u64>),
     /// soprof's own code is now in the process.
     Stubs(Stubs),
+    /// Those that started at this address are gone with their object.
+    StubsGone(u64),
     /// A file that [`EventKind::Counts`] may refer to. They are numbered from 0.
     Module(MappedCode),
     /// All the calls so far.
@@ -112,6 +114,25 @@ pub struct Stubs {
     pub bias: u64,
     /// In the rest of it, the return address is on top of the stack.
     pub moved: Arc<[Moved]>,
+    /// Sorted: our jumps in the object's padding, each with the ELF address that leads there.
+    pub hops: Arc<[(u64, u64)]>,
+}
+
+impl Stubs {
+    pub fn contains(&self, pc: u64) -> bool {
+        self.addresses.contains(&pc) || self.before_hop(pc).is_some()
+    }
+
+    /// The address in the program's own code that `pc` stands for.
+    pub fn origin(&self, pc: u64) -> Option<u64> {
+        let moved = || Moved::origin_of(&self.moved, pc.checked_sub(self.addresses.start)?);
+        Some(self.before_hop(pc).or_else(moved)?.wrapping_add(self.bias))
+    }
+
+    fn before_hop(&self, pc: u64) -> Option<u64> {
+        let position = self.hops.binary_search_by_key(&pc.wrapping_sub(self.bias), |hop| hop.0);
+        Some(self.hops[position.ok()?].1)
+    }
 }
 
 /// A place in a module's file, or `None` in code that is in no file.

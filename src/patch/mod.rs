@@ -21,6 +21,7 @@ use std::sync::Arc;
 
 use crate::elf::{Binary, Isa};
 use crate::model::{Moved, Skip};
+use branch::{Destination, Kind};
 use code::{Code, Edit};
 use counters::Counters;
 pub use regions::room_in_empty_function;
@@ -33,6 +34,8 @@ const LARGEST_OBJECT: u64 = 1 << 30;
 pub struct Plan {
     code: Code,
     pub moved: Arc<[Moved]>,
+    /// Sorted: the jumps that were put into padding, each with the address that leads there.
+    pub hops: Arc<[(u64, u64)]>,
     pub counters: Counters,
     /// In the order of their addresses.
     pub functions: Vec<Function>,
@@ -74,8 +77,10 @@ impl Plan {
         }
         let survey = Survey::new(binary);
         let layouts = regions::choose(&survey);
-        let counters = Counters::new(first_counter, survey.functions.len());
-        let (code, sites, counters) = stubs::write(&survey, &layouts, counters);
+        let is_open = |to: &Destination| !matches!(to, Destination::Direct(to) if !survey.plt.contains_key(to));
+        let jumps = survey.branches.iter().filter(|at| at.kind != Kind::Call && is_open(&at.to));
+        let counters = Counters::new(first_counter, survey.functions.len(), jumps.count());
+        let (mut code, sites, counters) = stubs::write(&survey, &layouts, counters);
         if !counters.fits() {
             return Err("there are too many functions and calls to count at once");
         }
@@ -88,7 +93,17 @@ impl Plan {
             hides_jumps: layout.hides_jumps,
         };
         let functions = survey.functions.iter().zip(&layouts).map(describe).collect();
-        Ok(Self { moved: code.moved.as_slice().into(), code, counters, functions, sites })
+        let regions = layouts.iter().flat_map(regions::Layout::regions);
+        let mut hops: Vec<_> = regions.filter_map(|at| Some((at.hop?, at.moved.start))).collect();
+        hops.sort_unstable();
+        Ok(Self {
+            moved: std::mem::take(&mut code.moved).into(),
+            hops: hops.into(),
+            code,
+            counters,
+            functions,
+            sites,
+        })
     }
 
     pub fn stub_bytes(&self) -> u64 {

@@ -14,7 +14,7 @@ use crate::model::Skip;
 
 pub const JUMP_BYTES: u64 = 5;
 const SHORT_JUMP_BYTES: u64 = 2;
-const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
+pub const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
 /// A loop at an entry moves whole up to this size, so that it runs no slower.
 const LONGEST_MOVED_LOOP: u64 = 128;
 

@@ -2,13 +2,16 @@
 //!
 //! Stubs save registers in the red zone, which is free at a call or a tail call, and which signal
 //! handlers step over. Counters belong to one thread, so only a handler can come between two
-//! instructions: each change to them is one instruction, and needs no lock.
+//! instructions: each count is one instruction, and needs no lock.
+
+use std::ops::Range;
 
 use iced_x86::IcedError;
 use iced_x86::code_asm::*;
 
 use super::code::{Code, JUMP};
-use super::counters::{LOST_JUMPS, PAIR_MASK, PROBES, RECORD_BYTES, TABLE_BITS};
+use super::counters::*;
+use super::regions::ENDBR64;
 
 /// SIGURG. It is ignored by default, so the hook does no harm once soprof has gone.
 pub const HOOK_SIGNAL: i32 = 23;
@@ -22,6 +25,8 @@ const ONWARD: i8 = -40;
 const TARGET: i8 = -48;
 const RDX: i8 = -56;
 const PROBES_LEFT: i8 = -64;
+const CACHE: i8 = -72;
+const RSI: i8 = -80;
 
 /// `mov [rsp+n], rax` and its like, each still without its `n`.
 const STORE_RAX: [u8; 4] = [0x48, 0x89, 0x44, 0x24];
@@ -31,7 +36,36 @@ const LOAD_RCX: [u8; 4] = [0x48, 0x8b, 0x4c, 0x24];
 /// `lahf; seto al`, and `add al, 127; sahf`. They are much faster than `pushf` and `popf`.
 const FLAGS_TO_AX: [u8; 4] = [0x9f, 0x0f, 0x90, 0xc0];
 const FLAGS_FROM_AX: [u8; 3] = [0x04, 0x7f, 0x9e];
+/// `inc qword gs:[rax+24]`
+const COUNT_IN_RECORD: [u8; 5] = [0x65, 0x48, 0xff, 0x40, 24];
 const JUMP_IF_NOT_EQUAL: [u8; 2] = [0x0f, 0x85];
+
+/// Where a thread keeps the records of one function or jump.
+#[derive(Clone, Copy)]
+pub struct Owner {
+    pub counter: u32,
+    pub cache: u32,
+}
+
+/// What is left to write of a count by record: the way to the table, for when the cache misses.
+pub struct Miss {
+    owner: Owner,
+    /// The positions of the displacements that lead to it.
+    branches: Vec<u32>,
+    onward: u32,
+    routine: u32,
+}
+
+impl Miss {
+    pub fn write(self, code: &mut Code) {
+        self.branches.into_iter().for_each(|position| code.aim_here(position));
+        for (place, offset) in [(OWNER, self.owner.counter), (CACHE, self.owner.cache)] {
+            code.on_stack([0x48, 0xc7, 0x44, 0x24], place).number(offset); // mov qword [rsp+n], n
+        }
+        code.put(&[0x48, 0x8d, 0x05]).to_stub(self.onward); // lea rax, [rip+n]
+        code.put(&[JUMP]).to_stub(self.routine);
+    }
+}
 
 /// The offsets of the two ways into the table, in an object's stubs.
 #[derive(Clone, Copy)]
@@ -48,32 +82,51 @@ impl Routines {
         Self { record_call: 0, record_jump }
     }
 
-    /// Counts a call by its return address. The rare case is left to [`Self::finish_entry`], which
-    /// needs what this returns.
-    pub fn count_entry(code: &mut Code, block: u32, keeps_flags: bool) -> (u32, u32) {
-        code.on_stack(STORE_RAX, RAX).save(keeps_flags);
-        code.put(&[0x89, 0xc8, 0x83, 0xe0, PAIR_MASK]); // mov eax, ecx; and eax, PAIR_MASK
-        code.put(&[0x65, 0x48, 0x39, 0x88]).number(block + 16); // cmp gs:[rax+n], rcx
-        let miss = code.put(&JUMP_IF_NOT_EQUAL).to_later();
-        code.put(&[0x65, 0x48, 0xff, 0x80]).number(block + 24); // inc qword gs:[rax+n]
-        let onward = code.here();
+    /// Counts a call by its return address.
+    pub fn count_entry(self, code: &mut Code, owner: Owner, keeps_flags: bool) -> Miss {
+        let branches = vec![code.on_stack(STORE_RAX, RAX).save(keeps_flags).look_in(owner.cache)];
+        let onward = code.put(&COUNT_IN_RECORD).here();
         code.restore(keeps_flags);
-        (miss, onward)
+        Miss { owner, branches, onward, routine: self.record_call }
     }
 
-    pub fn finish_entry(self, code: &mut Code, block: u32, (miss, onward): (u32, u32)) {
-        code.aim_here(miss);
-        let position = code.go_to_table(block, self.record_call);
-        code.aim(position, onward);
-    }
-
-    /// Records where a jump goes. `load_target` must put that in rax.
-    pub fn record_jump(self, code: &mut Code, counter: u32, load_target: impl FnOnce(&mut Code)) {
+    /// Records where a jump goes, if that may be an entry that counts. `load_target` must put the
+    /// place in rax. A jump by way of the `plt`, of which these are the addresses, keeps no flags.
+    pub fn record_jump(
+        self,
+        code: &mut Code,
+        owner: Owner,
+        plt: Option<Range<u64>>,
+        load_target: impl FnOnce(&mut Code),
+    ) -> Miss {
+        let keeps_flags = plt.is_none();
         load_target(code.on_stack(STORE_RAX, RAX));
-        let onward =
-            code.on_stack(STORE_RAX, TARGET).save(true).go_to_table(counter, self.record_jump);
-        code.aim_here(onward);
-        code.restore(true);
+        code.on_stack(STORE_RAX, TARGET).save(keeps_flags).on_stack(LOAD_RAX, TARGET);
+        // A slot that is not bound yet leads back into the PLT.
+        let unbound = plt.map(|plt| {
+            code.put(&[0x48, 0x8d, 0x0d]).to_object(plt.end - 1, 0); // lea rcx, [rip+n]
+            code.put(&[0x48, 0x29, 0xc1]); // sub rcx, rax
+            code.put(&[0x48, 0x81, 0xf9]).number((plt.end - plt.start) as u32); // cmp rcx, n
+            code.put(&[0x0f, 0x82]).to_later() // jb
+        });
+        // An entry that counts starts with a jump, after any `endbr64`.
+        code.put(&[0x8b, 0x08, 0x81, 0xf9]).put(&ENDBR64); // mov ecx, [rax]; cmp ecx, ENDBR64
+        code.put(&[0x75, 0x03, 0x8a, 0x48, 0x04]); // jne +3; mov cl, [rax+4]
+        code.put(&[0x80, 0xc9, 0x02, 0x80, 0xf9, 0xeb]); // or cl, 2; cmp cl, 0xeb
+        let elsewhere = code.put(&JUMP_IF_NOT_EQUAL).to_later();
+        unbound.into_iter().for_each(|position| code.aim_here(position));
+        let other_caller = code.look_in(owner.cache);
+        code.on_stack(LOAD_RCX, TARGET).put(&[0x65, 0x48, 0x39, 0x48, 16]); // cmp gs:[rax+16], rcx
+        let other_target = code.put(&JUMP_IF_NOT_EQUAL).to_later();
+        let onward = code.put(&COUNT_IN_RECORD).here();
+        code.aim_here(elsewhere);
+        code.restore(keeps_flags);
+        Miss {
+            owner,
+            branches: vec![other_caller, other_target],
+            onward,
+            routine: self.record_jump,
+        }
     }
 
     pub fn increment(code: &mut Code, counter: u32, keeps_flags: bool) {
@@ -113,12 +166,12 @@ impl Code {
         self.put(&instruction).put(&[offset as u8])
     }
 
-    /// After rax has been saved. It leaves the return address in rcx.
+    /// After rax has been saved.
     fn save(&mut self, keeps_flags: bool) -> &mut Self {
         if keeps_flags {
             self.put(&FLAGS_TO_AX).on_stack(STORE_RAX, FLAGS);
         }
-        self.on_stack(STORE_RCX, RCX).put(&[0x48, 0x8b, 0x0c, 0x24]) // mov rcx, [rsp]
+        self.on_stack(STORE_RCX, RCX)
     }
 
     fn restore(&mut self, keeps_flags: bool) {
@@ -128,85 +181,86 @@ impl Code {
         self.on_stack(LOAD_RCX, RCX).on_stack(LOAD_RAX, RAX);
     }
 
-    /// Returns the position of the displacement to where the routine is to go on.
-    fn go_to_table(&mut self, owner: u32, routine: u32) -> u32 {
-        self.on_stack([0x48, 0xc7, 0x44, 0x24], OWNER).number(owner); // mov qword [rsp+n], owner
-        let onward = self.put(&[0x48, 0x8d, 0x05]).to_later(); // lea rax, [rip+n]
-        self.put(&[JUMP]).to_stub(routine);
-        onward
+    /// Puts the cached record into rax. Jumps, by the displacement whose position is returned, if
+    /// that is another caller's.
+    fn look_in(&mut self, cache: u32) -> u32 {
+        self.put(&[0x48, 0x8b, 0x0c, 0x24]); // mov rcx, [rsp]
+        self.put(&[0x89, 0xc8, 0x83, 0xe0, CACHE_MASK]); // mov eax, ecx; and eax, CACHE_MASK
+        self.put(&[0x65, 0x8b, 0x80]).number(cache); // mov eax, gs:[rax+n]
+        self.put(&[0x65, 0x48, 0x39, 0x08]); // cmp gs:[rax], rcx
+        self.put(&JUMP_IF_NOT_EQUAL).to_later()
     }
 }
 
-/// It takes the return address in rcx, and where to go on in rax. Calls enter at its start, and
-/// jumps at the offset that is returned.
+/// Finds or makes a record, counts in it, and caches it. It takes where to go on in rax. Calls enter
+/// at its start, and jumps at the offset that is returned.
 fn table_routine() -> Result<(Vec<u8>, u32), IcedError> {
     const SCRAMBLE: i32 = 0x61c8_8647;
+    // For the handlers that take a record between our check and our own taking.
+    const SPARE_BYTES: u32 = 4096;
     let local = |offset: i8| qword_ptr(rsp + i32::from(offset));
-    let field = |offset: i32| qword_ptr(rdx + offset).gs();
+    let field = |offset: i32| qword_ptr(rsi + offset).gs();
+    let (entry, taken) = (dword_ptr(rdx + TABLE).gs(), dword_ptr(TAKEN).gs());
     let mut a = CodeAssembler::new(64)?;
-    let [mut jump, mut hash, mut probe, mut hit, mut done, mut other, mut next] =
+    let [mut jump, mut probe, mut hit, mut done, mut next, mut new, mut full] =
         [(); 7].map(|()| a.create_label());
-    // Writes the return address into `key` if that is free, and else goes to `taken`.
-    let claim = |a: &mut CodeAssembler, key: AsmMemoryOperand, taken: CodeLabel| {
-        a.xor(eax, eax)?;
-        a.cmp(key, rax)?;
-        a.jne(taken)?;
-        a.cmpxchg(key, rcx)?;
-        a.jne(taken)
-    };
 
-    a.mov(local(ONWARD), rax)?;
-    a.mov(local(RDX), rdx)?;
     a.mov(local(TARGET), 0)?;
-    a.mov(edx, ecx)?;
-    a.and(edx, i32::from(PAIR_MASK))?;
-    a.add(rdx, local(OWNER))?;
-    claim(&mut a, field(16), hash)?;
-    a.inc(field(24))?;
-    a.jmp(done)?;
-
     a.set_label(&mut jump)?;
     a.mov(local(ONWARD), rax)?;
     a.mov(local(RDX), rdx)?;
-    a.set_label(&mut hash)?;
+    a.mov(local(RSI), rsi)?;
+    a.mov(rcx, ptr(rsp))?;
     a.imul_3(edx, ecx, SCRAMBLE)?;
     a.add(rdx, local(TARGET))?;
     a.add(rdx, local(OWNER))?;
     a.imul_3(edx, edx, SCRAMBLE)?;
     a.shr(edx, 32 - TABLE_BITS)?;
-    a.shl(edx, RECORD_BYTES.ilog2())?;
-    a.mov(local(PROBES_LEFT), PROBES as i32)?;
+    a.shl(edx, 2)?;
+    a.mov(local(PROBES_LEFT), PROBES)?;
     a.set_label(&mut probe)?;
-    a.cmp(field(0), rcx)?;
-    a.jne(other)?;
-    for (offset, value) in [(8, OWNER), (16, TARGET)] {
+    a.mov(esi, entry)?;
+    a.test(esi, esi)?;
+    a.je(new)?;
+    for (offset, value) in [(0, 0), (8, OWNER), (16, TARGET)] {
         a.mov(rax, local(value))?;
         a.cmp(field(offset), rax)?;
         a.jne(next)?;
     }
     a.set_label(&mut hit)?;
     a.inc(field(24))?;
+    a.and(ecx, i32::from(CACHE_MASK))?;
+    a.add(rcx, local(CACHE))?;
+    a.mov(dword_ptr(rcx).gs(), esi)?;
     a.set_label(&mut done)?;
     a.mov(rdx, local(RDX))?;
+    a.mov(rsi, local(RSI))?;
     a.notrack().jmp(local(ONWARD))?;
 
-    // A handler that meets a record half written passes it by, since the owner comes last.
-    a.set_label(&mut other)?;
-    claim(&mut a, field(0), next)?;
-    for (offset, value) in [(16, TARGET), (8, OWNER)] {
+    a.set_label(&mut next)?;
+    a.add(edx, 4)?;
+    a.dec(local(PROBES_LEFT))?;
+    a.jne(probe)?;
+    // A record that loses its entry in the table is made again, and the two add up. It is whole
+    // before anything points to it.
+    a.set_label(&mut new)?;
+    a.cmp(taken, RECORDS.end - RECORDS.start - SPARE_BYTES)?;
+    a.jae(full)?;
+    a.mov(esi, RECORD_BYTES as u32)?;
+    a.xadd(taken, esi)?;
+    a.add(esi, RECORDS.start)?;
+    for (offset, value) in [(0, 0), (8, OWNER), (16, TARGET)] {
         a.mov(rax, local(value))?;
         a.mov(field(offset), rax)?;
     }
+    a.mov(entry, esi)?;
     a.jmp(hit)?;
-    a.set_label(&mut next)?;
-    a.add(edx, RECORD_BYTES as i32)?;
-    a.dec(local(PROBES_LEFT))?;
-    a.jne(probe)?;
-    // With no room in the table, a call is counted without its caller. A jump is noted as lost.
-    a.mov(rdx, local(OWNER))?;
+    // A call is then counted without its caller, and a jump is noted as lost.
+    a.set_label(&mut full)?;
+    a.mov(rsi, local(OWNER))?;
     a.cmp(local(TARGET), 0)?;
     a.mov(eax, LOST_JUMPS)?;
-    a.cmovne(edx, eax)?;
+    a.cmovne(esi, eax)?;
     a.inc(field(0))?;
     a.jmp(done)?;
 

@@ -11,7 +11,7 @@ use super::branch::{Branch, Destination, Kind, ends_flow};
 use super::code::{Code, Edit, Form, JUMP};
 use super::counters::Counters;
 use super::regions::{JUMP_BYTES, Layout, Region};
-use super::routines::Routines;
+use super::routines::{Owner, Routines};
 use super::survey::Survey;
 use crate::elf::Relocation;
 
@@ -43,6 +43,8 @@ struct Writer<'s, 'a> {
     routines: Routines,
     counters: Counters,
     sites: Vec<Site>,
+    /// The addresses that a slot can hold until it is bound.
+    plt: Range<u64>,
     /// By function: the bytes at its entry, if they can be copied as they are.
     copies: Vec<Option<&'a [u8]>>,
     /// By its address, where each moved instruction is now.
@@ -57,7 +59,7 @@ pub fn write(
     layouts: &[Layout],
     counters: Counters,
 ) -> (Code, Vec<Site>, Counters) {
-    let mut code = Code::default();
+    let (mut code, file) = (Code::default(), &survey.binary.file);
     let mut writer = Writer {
         survey,
         layouts,
@@ -65,6 +67,7 @@ pub fn write(
         code,
         counters,
         sites: Vec::new(),
+        plt: file.section(".plt").map_or(file.code_range(), |plt| plt.addresses()),
         copies: layouts.iter().map(|layout| copyable(survey, layout.entry.as_ref()?)).collect(),
         labels: FxHashMap::default(),
         forward: Vec::new(),
@@ -92,10 +95,14 @@ impl Writer<'_, '_> {
         let layout = &self.layouts[function];
         if let Some(entry) = &layout.entry {
             self.lead_here(entry);
-            let block = self.counters.block(function);
-            let rare_case = Routines::count_entry(&mut self.code, block, layout.are_flags_live);
+            let (counter, cache) = (self.counters.of_function(function), self.counters.add_cache());
+            let miss = self.routines.count_entry(
+                &mut self.code,
+                Owner { counter, cache },
+                layout.are_flags_live,
+            );
             self.relocate(function, entry.moved.clone());
-            self.routines.finish_entry(&mut self.code, block, rare_case);
+            miss.write(&mut self.code);
         }
         for region in &layout.others {
             self.lead_here(region);
@@ -183,10 +190,15 @@ impl Writer<'_, '_> {
                 self.go_through(relocation, callee, stub, branch)
             }
             Route::Recorded => {
-                let counter = self.add_site(branch, None, 0);
+                let owner = Owner {
+                    counter: self.add_site(branch, None, 0),
+                    cache: self.counters.add_cache(),
+                };
                 let jump = self.survey.binary.file.bytes_in(branch.start()..branch.end);
-                self.routines.record_jump(&mut self.code, counter, |code| load_operand(code, jump));
-                self.code.put(jump);
+                let miss = self
+                    .routines
+                    .record_jump(&mut self.code, owner, None, |code| load_operand(code, jump));
+                miss.write(self.code.put(jump));
             }
         }
     }
@@ -206,15 +218,18 @@ impl Writer<'_, '_> {
             self.enter(callee);
             self.code.aim_here(other);
         }
-        if branch.kind != Kind::Call {
-            self.routines.record_jump(&mut self.code, counter, |code| {
+        let miss = (branch.kind != Kind::Call).then(|| {
+            let owner = Owner { counter, cache: self.counters.add_cache() };
+            let plt = stub.map(|_| self.plt.clone());
+            self.routines.record_jump(&mut self.code, owner, plt, |code| {
                 code.put(&[0x48, 0x8b, 0x05]).to_object(slot.slot, 0); // mov rax, [rip+n]
-            });
-        }
+            })
+        });
         match stub {
             Some(stub) => self.code.put(&[JUMP]).to_object(stub, 0),
             None => self.code.put(&[0xff, 0x25]).to_object(slot.slot, 0), // jmp [rip+n]
         };
+        miss.into_iter().for_each(|miss| miss.write(&mut self.code));
     }
 
     fn add_site(&mut self, branch: &Branch, callee: Option<usize>, symbol: u32) -> u32 {

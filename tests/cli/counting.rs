@@ -15,7 +15,6 @@ fn check_counts(report: &Report, is_symbolic: bool, context: &str) {
     let from_exercise = [
         ("private", 20),
         ("hidden", 30),
-        ("empty", 40),
         ("jumper", 60),
         ("plt_jumper", 70),
         ("pointer_jumper", 80),
@@ -31,6 +30,12 @@ fn check_counts(report: &Report, is_symbolic: bool, context: &str) {
         assert_eq!(report.function(callee)["calls_exact"], true, "{callee} with {context}");
     };
     from_exercise.into_iter().for_each(|(callee, calls)| check(callee, &[("exercise", calls)]));
+    // One byte, with another function right after it, has no room for a jump.
+    if context.contains("-Os") {
+        has(report.note("not-counted"), &["empty"]);
+    } else {
+        check("empty", &[("exercise", 40)]);
+    }
     check("pointed_to", &[("exercise", 50), ("pointer_jumper", 80)]);
     check("jumped_to", &[("branching_jumper", 45), ("jumper", 60)]);
     check("jumped_to_by_plt", &[("plt_jumper", 70)]);

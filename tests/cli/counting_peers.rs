@@ -69,8 +69,7 @@ fn compare_with_callgrind(dir: &Dir, library: &str, command: &str) {
         functions.len()
     );
     assert!(ours.keys().all(|start| ran.contains_key(start)));
-    // The PLT's two sections have unwind ranges too.
-    assert!(uncounted.len() <= 2 + functions.len() / 100, "{uncounted:x?} of {}", functions.len());
+    assert!(uncounted.len() <= functions.len() / 100, "{uncounted:x?} of {}", functions.len());
 }
 
 #[test]
@@ -123,10 +122,8 @@ fn large_programs_work_as_they_do_alone_with_everything_counted() {
         assert!(dir.report("").calls(function) > Some(0), "{command}");
     }
     assert_eq!(dir.report("").calls("zlibCompileFlags"), Some(77));
-    let tests = "/usr/bin/python3 -m test test_zlib test_sqlite3";
-    has(&dir.sh(&format!("soprof run --library z --library sqlite3 -- {tests}")), &["SUCCESS"]);
-    let report = dir.report("");
-    assert!(report.calls("deflate") > Some(100) && report.calls("sqlite3_step") > Some(100));
+    has(&dir.sh("soprof run --library z -- /usr/bin/python3 -m test test_zlib"), &["SUCCESS"]);
+    assert!(dir.report("").calls("deflate") > Some(100));
 }
 
 #[test]

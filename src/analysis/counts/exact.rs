@@ -112,8 +112,16 @@ pub fn mark_doubts(
         let skipped = by_reason.into_iter().map(name).collect();
         findings.add(Finding::NotCounted { failures: coverage.failures.clone(), skipped }, ids);
     }
-    let mut ids: Vec<FunctionId> =
-        links.iter().filter(|link| link.proof == Proof::Indirect).map(|link| link.callee).collect();
+    // ld.so jumps to each object's `_fini`, which is of no interest to anyone.
+    let is_from_loader = |link: &Link| {
+        let caller = link.caller.and_then(|id| table.binary(table.rows[id].object?));
+        caller.is_some_and(|binary| binary.name().starts_with("ld-"))
+    };
+    let mut ids: Vec<FunctionId> = links
+        .iter()
+        .filter(|link| link.proof == Proof::Indirect && !is_from_loader(link))
+        .map(|link| link.callee)
+        .collect();
     ids.sort_unstable();
     ids.dedup();
     if !ids.is_empty() {

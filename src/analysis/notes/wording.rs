@@ -107,9 +107,9 @@ fn message(finding: &Finding) -> String {
         ),
         NotCounted { failures, skipped } => not_counted(failures, skipped),
         UncountedJumpers { names } => format!(
-            "Some calls to {} came by a tail call from code that is not counted. The number holds, \
-             but a call marked <indirect> is booked to a caller's caller. Name that code with \
-             --library too.",
+            "Some calls to {} came by a tail call that was not seen, as in code that is not \
+             counted. Their number holds, but a call marked <indirect> is booked to a caller's \
+             caller. Name that code with --library too.",
             list_examples(names, 3, String::clone)
         ),
         UnknownJumpers { names } => format!(

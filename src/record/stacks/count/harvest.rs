@@ -12,7 +12,7 @@ use super::modules::Counted;
 use super::process::Process;
 use crate::capture::FilePlace;
 use crate::model::{ExactArc, Way};
-use crate::patch::counters::{FIRST_COUNTER, LOST_JUMPS, Meaning, RECORD_BYTES, Record};
+use crate::patch::counters::{LOST_JUMPS, Meaning, RECORD_BYTES, RECORDS, Record};
 
 /// An index into the plans, and one into that plan's sites.
 type SiteId = (usize, usize);
@@ -39,18 +39,10 @@ impl Harvest {
                     || word.saturating_sub(already_read.insert(offset, word).unwrap_or(0));
                 if offset == u64::from(LOST_JUMPS) {
                     self.has_lost_jumps = true;
-                } else if offset >= u64::from(FIRST_COUNTER) {
-                    if let Some((plan, meaning)) = meaning(plans, offset) {
-                        let key = index.checked_sub(1).map(|before| words[before]);
-                        self.add_counter(
-                            plans,
-                            plan,
-                            meaning,
-                            key.and_then(|at| process.place(at)),
-                            growth(),
-                        );
-                    }
-                } else if offset as usize % RECORD_BYTES == RECORD_BYTES - 8
+                } else if let Some((plan, meaning)) = meaning(plans, offset) {
+                    self.add_counter(plans, plan, meaning, None, growth());
+                } else if RECORDS.contains(&(offset as u32))
+                    && offset as usize % RECORD_BYTES == RECORD_BYTES - 8
                     && let [.., return_address, owner, target] = words[..index]
                 {
                     self.add_record(
@@ -69,19 +61,17 @@ impl Harvest {
         self.already_read.remove(&slot);
     }
 
-    /// `key` is what the word before it points to.
     fn add_counter(
         &mut self,
         plans: &[Rc<Counted>],
         plan: usize,
         meaning: Meaning,
-        key: FilePlace,
+        caller: FilePlace,
         count: u64,
     ) {
-        let (caller, function) = match meaning {
+        let function = match meaning {
             Meaning::Site(site) => return *self.at_sites.entry((plan, site)).or_default() += count,
-            Meaning::Pair { function } => (key, function),
-            Meaning::UnknownCallers { function } => (None, function),
+            Meaning::Function(function) => function,
         };
         let callee = plans[plan].place(plans[plan].plan.functions[function].address);
         *self.at_entries.entry((caller, callee)).or_default() += count;
@@ -94,10 +84,8 @@ impl Harvest {
                 let key = (caller, (plan, site), process.place(record.target));
                 *self.jumps.entry(key).or_default() += record.count;
             }
-            Some((plan, Meaning::UnknownCallers { function })) => {
-                self.add_counter(plans, plan, Meaning::Pair { function }, caller, record.count);
-            }
-            _ => {}
+            Some((plan, function)) => self.add_counter(plans, plan, function, caller, record.count),
+            None => {}
         }
     }
 

@@ -178,6 +178,7 @@ impl Counter {
         if hook.is_some() || !wanted.is_empty() || !gone.is_empty() {
             let changed = Remote::new(tracee, layout.vdso).and_then(|mut remote| {
                 for stubs in gone {
+                    self.tell(pid, EventKind::StubsGone(stubs.start));
                     remote.call(libc::SYS_munmap, [stubs.start, stubs.end - stubs.start])?;
                 }
                 self.prepare(
@@ -293,7 +294,7 @@ impl Client for Counter {
             return signal;
         };
         let process = &self.processes[&pid];
-        let is_in_stubs = |pc| process.stubs().any(|stubs| stubs.addresses.contains(&pc));
+        let is_in_stubs = |pc| process.stubs().any(|stubs| stubs.contains(pc));
         if process.hook.as_ref().is_some_and(|(hook, _)| hook.addresses.contains(&at.rip)) {
             if signal == HOOK_SIGNAL && at.orig_rax == libc::SYS_tgkill as u64 {
                 self.look(tracee, pid, false);

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use crate::capture::{FileIdentity, FilePlace, MappedCode};
 use crate::elf::{Binary, Finder, Store, is_system_path};
 use crate::model::Skip;
-use crate::patch::counters::FIRST_COUNTER;
+use crate::patch::counters::RECORDS;
 use crate::patch::{self, Plan};
 use crate::paths::{file_name, is_bare, is_library_name};
 use crate::record::stacks::kernel;
@@ -143,8 +143,7 @@ impl Modules {
         tid: u32,
         code: &MappedCode,
     ) -> Result<Rc<Counted>, String> {
-        let first =
-            self.counted.last().map_or(FIRST_COUNTER, |last| last.plan.counters.end() as u32);
+        let first = self.counted.last().map_or(RECORDS.end, |last| last.plan.counters.end() as u32);
         let planned = self.all[id as usize].counted.get_or_insert_with(|| {
             let counted = with_binary(tid, code, |binary| prepare(id, binary, first));
             let counted = Rc::new(counted.unwrap_or(Err("its file cannot be read"))?);

@@ -116,7 +116,12 @@ pub fn install_hook(remote: &Remote, layout: &mut Layout, room: u64) -> io::Resu
     let start = layout.map_near(remote, room, code.len() as u64, |_| code.clone())?;
     let distance = (start.wrapping_sub(room + 5) as u32).to_le_bytes();
     remote.write(room, &[&[0xe9], &distance[..]].concat())?;
-    Ok(Stubs { addresses: start..start + code.len() as u64, bias: 0, moved: [].into() })
+    Ok(Stubs {
+        addresses: start..start + code.len() as u64,
+        bias: 0,
+        moved: [].into(),
+        hops: [].into(),
+    })
 }
 
 /// No thread may be in the object's code.
@@ -152,5 +157,10 @@ pub fn install(
         }
         remote.write(range.start, &bytes)?;
     }
-    Ok(Stubs { addresses: start..start + plan.stub_bytes(), bias, moved: plan.moved.clone() })
+    Ok(Stubs {
+        addresses: start..start + plan.stub_bytes(),
+        bias,
+        moved: plan.moved.clone(),
+        hops: plan.hops.clone(),
+    })
 }

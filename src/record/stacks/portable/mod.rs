@@ -67,6 +67,8 @@ pub struct Portable {
     /// CPU time of threads that ended between samples. New threads, which are mostly their like,
     /// inherit it, or a program of brief tasks would seem to use none.
     orphaned: i64,
+    /// Our own CPU time when the thread that is being sampled stopped.
+    meter: Option<u64>,
     events: Vec<Event>,
     has_leak_sanitizer: bool,
 }
@@ -81,6 +83,7 @@ impl Portable {
             due: Vec::new(),
             unchecked: None,
             orphaned: 0,
+            meter: None,
             events: Vec::new(),
             has_leak_sanitizer: false,
         }
@@ -92,15 +95,22 @@ impl Portable {
 
     /// `None` ends a tick, or says that none is due.
     pub fn next_to_interrupt(&mut self) -> Option<Tracee> {
-        if self.due.is_empty() && self.pace.tick(kernel::now()) {
+        let is_new_tick = self.due.is_empty();
+        if is_new_tick && !self.pace.tick(kernel::now()) {
+            return None;
+        }
+        let meter = Pace::meter();
+        if is_new_tick {
             self.plan_tick();
         }
-        while let Some(tracee) = self.due.pop() {
-            if self.look_at(tracee) {
-                return Some(tracee);
-            }
+        let mut found = None;
+        while found.is_none()
+            && let Some(tracee) = self.due.pop()
+        {
+            found = self.look_at(tracee).then_some(tracee);
         }
-        None
+        self.pace.charge_since(meter);
+        found
     }
 
     pub fn take_events(&mut self) -> Vec<Event> {
@@ -334,6 +344,7 @@ impl Client for Portable {
     }
 
     fn interrupted(&mut self, tracee: Tracee) {
+        self.meter = Some(Pace::meter());
         self.sample_stopped(tracee);
     }
 
@@ -346,6 +357,9 @@ impl Client for Portable {
             && !self.look_at_maps(tracee, pid)
         {
             self.weigh(tracee, registers, stack, moment);
+        }
+        if let Some(meter) = self.meter.take() {
+            self.pace.charge_since(meter);
         }
     }
 

@@ -1,5 +1,6 @@
 //! When the next tick comes.
 
+use std::mem::take;
 use std::time::Duration;
 
 use nix::libc;
@@ -8,7 +9,7 @@ use nix::time::ClockId;
 use crate::record::stacks::kernel;
 
 /// Ticks are spread out so that sampling takes at most one part in so many of one CPU.
-const PARTS_OF_A_CPU: u64 = 8;
+const PARTS_OF_A_CPU: u64 = 10;
 const MILLISECOND: u64 = 1_000_000;
 
 /// All times are in nanoseconds.
@@ -18,7 +19,7 @@ pub struct Pace {
     pub interval: u64,
     pub last_tick: u64,
     next: u64,
-    /// Our own CPU time at the last tick, and what a tick has cost of late.
+    /// The CPU time that sampling has taken since the last tick, and what a tick has cost of late.
     spent: u64,
     cost: u64,
     is_chosen_by_user: bool,
@@ -50,18 +51,23 @@ impl Pace {
         Duration::from_nanos(self.next.saturating_sub(kernel::now()))
     }
 
+    /// Our own CPU time, for [`Self::charge_since`].
+    pub fn meter() -> u64 {
+        kernel::nanoseconds(ClockId::CLOCK_THREAD_CPUTIME_ID)
+    }
+
+    pub fn charge_since(&mut self, meter: u64) {
+        self.spent += Self::meter() - meter;
+    }
+
     /// Returns whether a tick is due, and then plans the next.
     pub fn tick(&mut self, now: u64) -> bool {
         if now < self.next {
             return false;
         }
         self.last_tick = now;
-        let spent = kernel::nanoseconds(ClockId::CLOCK_THREAD_CPUTIME_ID);
-        // A tick is charged with all that happened since the last, so that must be bounded, or a
-        // storm of signals would space the ticks out for ever.
-        self.cost = (7 * self.cost + (spent - self.spent).min(5 * MILLISECOND)) / 8;
-        self.spent = spent;
-        let parts = if self.is_chosen_by_user { 2 } else { PARTS_OF_A_CPU };
+        self.cost = (7 * self.cost + take(&mut self.spent)) / 8;
+        let parts = if self.is_chosen_by_user { 3 } else { PARTS_OF_A_CPU };
         self.interval = self.period.max(self.cost * parts);
         // Even steps could fall in with a rhythm of the program's own.
         let step = fastrand::u64(self.interval * 3 / 4..=self.interval * 5 / 4);

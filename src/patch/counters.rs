@@ -1,16 +1,17 @@
 //! The layout of one thread's counters, which the stubs reach through the GS register.
 //!
 //! A call whose caller shows only at run time has a [`Record`]. Records lie in the order of their
-//! first use, and a hash table finds them. To spare most calls the table, each function has a cache
-//! of the records that it used last. The caches and the plain counters follow, plan by plan.
+//! first use, and a hash table finds them. The plans' counters follow: a block for each function,
+//! and a word for each site. A block has a few pairs of caller and count, which spare the first
+//! callers that turn out hot the way through the table.
 
 use std::ops::Range;
 
 pub const THREAD_BYTES: u64 = 64 << 20;
-/// How many bytes of records are taken. An empty cache points here, so no address is like it.
+/// How many bytes of records are taken.
 pub(super) const TAKEN: i32 = 0;
 /// The count of jumps that found no room for a record.
-pub const LOST_JUMPS: u32 = 24;
+pub const LOST_JUMPS: u32 = 8;
 pub(super) const TABLE: i32 = 4096;
 pub(super) const TABLE_BITS: u32 = 19;
 pub(super) const PROBES: i32 = 16;
@@ -20,12 +21,14 @@ pub const RECORDS: Range<u32> = {
     let start = 2 * TABLE as u32 + (4 << TABLE_BITS);
     start..start + (RECORD_BYTES << (TABLE_BITS - 1)) as u32
 };
-/// The bits of a return address that choose its place in a cache.
-pub(super) const CACHE_MASK: u8 = 0x3c;
-const CACHE_BYTES: u64 = 64;
+/// The offsets of the pairs in a block. Its first word is the function's plain counter.
+pub(super) const PAIRS: [u32; 3] = [16, 32, 48];
+const BLOCK_BYTES: u64 = 64;
+/// A caller is a return address, or with this bit the end of a jump.
+pub const JUMP_BIT: u8 = 63;
 
 pub struct Record {
-    pub return_address: u64,
+    pub caller: u64,
     /// The offset of the callee's counter, or of the jump's.
     pub owner: u64,
     /// Where the jump went.
@@ -33,38 +36,32 @@ pub struct Record {
     pub count: u64,
 }
 
-/// What a plain counter counts.
+/// What a word of a plan's counters counts.
 #[derive(Debug, PartialEq)]
 pub enum Meaning {
     /// Calls to this function that found no room for a record.
     Function(usize),
+    /// Calls to it from the caller in the word before.
+    Pair(usize),
     Site(usize),
 }
 
-/// One plan's part: its caches, a word for each function, and one for each site.
+/// One plan's part.
 #[derive(Clone, Copy)]
 pub struct Counters {
-    next_cache: u64,
     first: u64,
     functions: u64,
     sites: u64,
 }
 
 impl Counters {
-    /// With room for a cache for each function, and for so many `jumps`.
-    pub(super) fn new(start: u32, functions: usize, jumps: usize) -> Self {
-        let next_cache = u64::from(start).next_multiple_of(CACHE_BYTES);
-        let first = next_cache + (functions + jumps) as u64 * CACHE_BYTES;
-        Self { next_cache, first, functions: functions as u64, sites: 0 }
+    pub(super) fn new(start: u32, functions: usize) -> Self {
+        let first = u64::from(start).next_multiple_of(BLOCK_BYTES);
+        Self { first, functions: functions as u64, sites: 0 }
     }
 
-    pub(super) fn of_function(&self, function: usize) -> u32 {
-        (self.first + 8 * function as u64) as u32
-    }
-
-    pub(super) fn add_cache(&mut self) -> u32 {
-        self.next_cache += CACHE_BYTES;
-        (self.next_cache - CACHE_BYTES) as u32
+    pub(super) fn block(&self, function: usize) -> u32 {
+        (self.first + BLOCK_BYTES * function as u64) as u32
     }
 
     pub(super) fn add_site(&mut self) -> u32 {
@@ -72,20 +69,20 @@ impl Counters {
         (self.end() - 8) as u32
     }
 
-    pub(super) fn fits(&self) -> bool {
-        self.next_cache <= self.first && self.end() <= THREAD_BYTES
-    }
-
     pub fn end(&self) -> u64 {
-        self.first + 8 * (self.functions + self.sites)
+        self.first + BLOCK_BYTES * self.functions + 8 * self.sites
     }
 
-    /// `None` for a word that is no counter of this plan's.
+    /// `None` for a word that is no count of this plan's.
     pub fn meaning(&self, offset: u64) -> Option<Meaning> {
-        let index = offset.checked_sub(self.first).filter(|_| offset < self.end())? / 8;
-        Some(match index.checked_sub(self.functions) {
-            Some(site) => Meaning::Site(site as usize),
-            None => Meaning::Function(index as usize),
-        })
+        let within = offset.checked_sub(self.first).filter(|_| offset < self.end())?;
+        if let Some(after_blocks) = within.checked_sub(self.functions * BLOCK_BYTES) {
+            return Some(Meaning::Site(after_blocks as usize / 8));
+        }
+        let function = (within / BLOCK_BYTES) as usize;
+        match (within % BLOCK_BYTES) as u32 {
+            0 => Some(Meaning::Function(function)),
+            word => PAIRS.contains(&(word - 8)).then_some(Meaning::Pair(function)),
+        }
     }
 }

@@ -17,7 +17,7 @@ pub fn are_live_at(survey: &Survey, entry: u64) -> bool {
     let (mut pending, mut budget) = (vec![(entry, STATUS)], MOST_INSTRUCTIONS);
     'paths: while let Some((address, mut kept)) = pending.pop() {
         // ld.so's resolver keeps none.
-        if survey.plt.contains_key(&address) {
+        if survey.binary.code_map().is_in_stub(address) {
             continue;
         }
         for at in survey.decode(address..address.saturating_add(15 * u64::from(MOST_INSTRUCTIONS)))

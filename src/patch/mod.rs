@@ -12,6 +12,7 @@ mod flags;
 mod padding;
 mod regions;
 mod routines;
+mod sequences;
 mod stubs;
 mod survey;
 #[cfg(test)]
@@ -21,7 +22,6 @@ use std::sync::Arc;
 
 use crate::elf::{Binary, Isa};
 use crate::model::{Moved, Skip};
-use branch::{Destination, Kind};
 use code::{Code, Edit};
 use counters::Counters;
 pub use regions::room_in_empty_function;
@@ -63,8 +63,8 @@ pub struct Site {
 
 impl Plan {
     /// Its counters start at offset `first_counter` of each thread's. An error says why none of the
-    /// object can be counted.
-    pub fn new(binary: &Binary, first_counter: u32) -> Result<Self, &'static str> {
+    /// object can be counted. If it `is_alone` in being counted, jumps out of it are not followed.
+    pub fn new(binary: &Binary, first_counter: u32, is_alone: bool) -> Result<Self, &'static str> {
         let file = &binary.file;
         if Isa::of(file) != Some(Isa::X86_64) || file.layout.word_size != 8 {
             return Err("it is not x86-64 code");
@@ -75,13 +75,12 @@ impl Plan {
         } else if file.loads().any(|at| at.p_vaddr.saturating_add(at.p_memsz) > LARGEST_OBJECT) {
             return Err("it spans more than 1 GiB of addresses");
         }
-        let survey = Survey::new(binary);
+        let mut survey = Survey::new(binary);
+        survey.plt.retain(|_, slot| !is_alone || slot.target.is_some());
         let layouts = regions::choose(&survey);
-        let is_open = |to: &Destination| !matches!(to, Destination::Direct(to) if !survey.plt.contains_key(to));
-        let jumps = survey.branches.iter().filter(|at| at.kind != Kind::Call && is_open(&at.to));
-        let counters = Counters::new(first_counter, survey.functions.len(), jumps.count());
+        let counters = Counters::new(first_counter, survey.functions.len());
         let (mut code, sites, counters) = stubs::write(&survey, &layouts, counters);
-        if !counters.fits() {
+        if counters.end() > counters::THREAD_BYTES {
             return Err("there are too many functions and calls to count at once");
         }
         let describe = |(function, layout): (&survey::Function, &regions::Layout)| Function {

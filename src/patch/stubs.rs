@@ -11,7 +11,8 @@ use super::branch::{Branch, Destination, Kind, ends_flow};
 use super::code::{Code, Edit, Form, JUMP};
 use super::counters::Counters;
 use super::regions::{JUMP_BYTES, Layout, Region};
-use super::routines::{Owner, Routines};
+use super::routines::table_routine;
+use super::sequences::OpenJump;
 use super::survey::Survey;
 use crate::elf::Relocation;
 
@@ -40,7 +41,8 @@ struct Writer<'s, 'a> {
     survey: &'s Survey<'s, 'a>,
     layouts: &'s [Layout],
     code: Code,
-    routines: Routines,
+    /// The offset of the table routine's way in for jumps.
+    routine: u32,
     counters: Counters,
     sites: Vec<Site>,
     /// The addresses that a slot can hold until it is bound.
@@ -60,10 +62,12 @@ pub fn write(
     counters: Counters,
 ) -> (Code, Vec<Site>, Counters) {
     let (mut code, file) = (Code::default(), &survey.binary.file);
+    let (table, routine) = table_routine().expect("it is valid code");
+    code.put(&table);
     let mut writer = Writer {
         survey,
         layouts,
-        routines: Routines::write(&mut code),
+        routine,
         code,
         counters,
         sites: Vec::new(),
@@ -95,14 +99,10 @@ impl Writer<'_, '_> {
         let layout = &self.layouts[function];
         if let Some(entry) = &layout.entry {
             self.lead_here(entry);
-            let (counter, cache) = (self.counters.of_function(function), self.counters.add_cache());
-            let miss = self.routines.count_entry(
-                &mut self.code,
-                Owner { counter, cache },
-                layout.are_flags_live,
-            );
+            let counting =
+                self.code.count_entry(self.counters.block(function), layout.are_flags_live);
             self.relocate(function, entry.moved.clone());
-            miss.write(&mut self.code);
+            self.code.count_other_callers(counting);
         }
         for region in &layout.others {
             self.lead_here(region);
@@ -183,22 +183,23 @@ impl Writer<'_, '_> {
             }
             Route::Counted { callee } => {
                 let counter = self.add_site(branch, Some(callee), 0);
-                Routines::increment(&mut self.code, counter, self.layouts[callee].are_flags_live);
+                self.code.increment(counter, self.layouts[callee].are_flags_live);
                 self.enter(callee);
             }
             Route::Slot { relocation, callee, stub } => {
                 self.go_through(relocation, callee, stub, branch)
             }
             Route::Recorded => {
-                let owner = Owner {
-                    counter: self.add_site(branch, None, 0),
-                    cache: self.counters.add_cache(),
-                };
-                let jump = self.survey.binary.file.bytes_in(branch.start()..branch.end);
-                let miss = self
-                    .routines
-                    .record_jump(&mut self.code, owner, None, |code| load_operand(code, jump));
-                miss.write(self.code.put(jump));
+                let counter = self.add_site(branch, None, 0);
+                let jump = OpenJump { end: branch.end, counter, plt: None, routine: self.routine };
+                let bytes = self.survey.binary.file.bytes_in(branch.start()..branch.end);
+                self.code.follow_jump(
+                    jump,
+                    |code| load_operand(code, bytes),
+                    |code| {
+                        code.put(bytes);
+                    },
+                );
             }
         }
     }
@@ -213,23 +214,29 @@ impl Writer<'_, '_> {
         let counter = self.add_site(branch, callee, slot.symbol as u32);
         if let Some(callee) = callee {
             let expected = self.survey.functions[callee].range.start;
-            let other = Routines::check_slot(&mut self.code, slot.slot, expected, stub.is_none());
-            Routines::increment(&mut self.code, counter, false);
+            let other = self.code.check_slot(slot.slot, expected, stub.is_none());
+            self.code.increment(counter, false);
             self.enter(callee);
             self.code.aim_here(other);
         }
-        let miss = (branch.kind != Kind::Call).then(|| {
-            let owner = Owner { counter, cache: self.counters.add_cache() };
-            let plt = stub.map(|_| self.plt.clone());
-            self.routines.record_jump(&mut self.code, owner, plt, |code| {
-                code.put(&[0x48, 0x8b, 0x05]).to_object(slot.slot, 0); // mov rax, [rip+n]
-            })
-        });
-        match stub {
-            Some(stub) => self.code.put(&[JUMP]).to_object(stub, 0),
-            None => self.code.put(&[0xff, 0x25]).to_object(slot.slot, 0), // jmp [rip+n]
+        let go_on = |code: &mut Code| {
+            match stub {
+                Some(stub) => code.put(&[JUMP]).to_object(stub, 0),
+                None => code.put(&[0xff, 0x25]).to_object(slot.slot, 0), // jmp [rip+n]
+            };
         };
-        miss.into_iter().for_each(|miss| miss.write(&mut self.code));
+        if branch.kind == Kind::Call {
+            return go_on(&mut self.code);
+        }
+        let plt = stub.map(|_| self.plt.clone());
+        let load_target = |code: &mut Code| {
+            code.put(&[0x48, 0x8b, 0x05]).to_object(slot.slot, 0); // mov rax, [rip+n]
+        };
+        self.code.follow_jump(
+            OpenJump { end: branch.end, counter, plt, routine: self.routine },
+            load_target,
+            go_on,
+        );
     }
 
     fn add_site(&mut self, branch: &Branch, callee: Option<usize>, symbol: u32) -> u32 {
@@ -300,7 +307,7 @@ impl Writer<'_, '_> {
         }
         let is_call = branch.kind == Kind::Call;
         if is_call {
-            Routines::push_return_address(&mut self.code, at.ip(), at.next_ip());
+            self.code.push_return_address(at.ip(), at.next_ip());
         }
         match (route, branch.direct_target()) {
             (Some(route), _) => self.follow(route, branch),

@@ -12,7 +12,7 @@ use super::modules::Counted;
 use super::process::Process;
 use crate::capture::FilePlace;
 use crate::model::{ExactArc, Way};
-use crate::patch::counters::{LOST_JUMPS, Meaning, RECORD_BYTES, RECORDS, Record};
+use crate::patch::counters::{JUMP_BIT, LOST_JUMPS, Meaning, RECORD_BYTES, RECORDS, Record};
 
 /// An index into the plans, and one into that plan's sites.
 type SiteId = (usize, usize);
@@ -24,6 +24,8 @@ pub struct Harvest {
     at_sites: FxHashMap<SiteId, u64>,
     /// By return address and callee. Those that came by a recorded jump are among them.
     at_entries: FxHashMap<(FilePlace, FilePlace), u64>,
+    /// By the end of the jump, and callee.
+    by_jumps: FxHashMap<(FilePlace, FilePlace), u64>,
     /// By return address, site and target.
     jumps: FxHashMap<(FilePlace, SiteId, FilePlace), u64>,
     has_lost_jumps: bool,
@@ -40,15 +42,17 @@ impl Harvest {
                 if offset == u64::from(LOST_JUMPS) {
                     self.has_lost_jumps = true;
                 } else if let Some((plan, meaning)) = meaning(plans, offset) {
-                    self.add_counter(plans, plan, meaning, None, growth());
+                    let is_pair = matches!(meaning, Meaning::Pair(_));
+                    let caller = if is_pair { words[index - 1] } else { 0 };
+                    self.add_counter(&plans[plan], plan, meaning, (process, caller), growth());
                 } else if RECORDS.contains(&(offset as u32))
                     && offset as usize % RECORD_BYTES == RECORD_BYTES - 8
-                    && let [.., return_address, owner, target] = words[..index]
+                    && let [.., caller, owner, target] = words[..index]
                 {
                     self.add_record(
                         plans,
                         process,
-                        Record { return_address, owner, target, count: growth() },
+                        Record { caller, owner, target, count: growth() },
                     );
                 }
             }
@@ -63,35 +67,39 @@ impl Harvest {
 
     fn add_counter(
         &mut self,
-        plans: &[Rc<Counted>],
+        counted: &Counted,
         plan: usize,
         meaning: Meaning,
-        caller: FilePlace,
+        (process, caller): (&Process, u64),
         count: u64,
     ) {
         let function = match meaning {
             Meaning::Site(site) => return *self.at_sites.entry((plan, site)).or_default() += count,
-            Meaning::Function(function) => function,
+            Meaning::Function(function) | Meaning::Pair(function) => function,
         };
-        let callee = plans[plan].place(plans[plan].plan.functions[function].address);
-        *self.at_entries.entry((caller, callee)).or_default() += count;
+        let callee = counted.place(counted.plan.functions[function].address);
+        let sums = if caller >> JUMP_BIT == 1 { &mut self.by_jumps } else { &mut self.at_entries };
+        *sums.entry((process.place(caller & !(1 << JUMP_BIT)), callee)).or_default() += count;
     }
 
     fn add_record(&mut self, plans: &[Rc<Counted>], process: &Process, record: Record) {
-        let caller = process.place(record.return_address);
-        match meaning(plans, record.owner) {
+        let Record { caller, owner, target, count } = record;
+        match meaning(plans, owner) {
             Some((plan, Meaning::Site(site))) => {
-                let key = (caller, (plan, site), process.place(record.target));
-                *self.jumps.entry(key).or_default() += record.count;
+                let key = (process.place(caller), (plan, site), process.place(target));
+                *self.jumps.entry(key).or_default() += count;
             }
-            Some((plan, function)) => self.add_counter(plans, plan, function, caller, record.count),
+            Some((plan, function)) => {
+                self.add_counter(&plans[plan], plan, function, (process, caller), count)
+            }
             None => {}
         }
     }
 
     pub fn arcs(&self, plans: &[Rc<Counted>]) -> Vec<ExactArc<FilePlace>> {
         let site = |(plan, site): SiteId| (&plans[plan], &plans[plan].plan.sites[site]);
-        let mut arcs = Vec::new();
+        let tail = |(&(from, to), &count)| ExactArc { from, to, way: Way::Tail, count };
+        let mut arcs: Vec<_> = self.by_jumps.iter().map(tail).collect();
         for (&id, &count) in &self.at_sites {
             let (counted, site) = site(id);
             let (from, to) =

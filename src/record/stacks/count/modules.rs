@@ -32,8 +32,8 @@ struct Wanted {
 
 pub struct Module {
     pub path: PathBuf,
-    /// `None` until it is wanted.
-    pub counted: Option<Result<Rc<Counted>, String>>,
+    is_wanted: bool,
+    counted: Option<Result<Rc<Counted>, String>>,
     /// For ld.so: the file offset of the room for our hook.
     hook: Option<Option<u64>>,
 }
@@ -112,18 +112,23 @@ impl Modules {
         let next = self.all.len() as ModuleId;
         let id = *self.ids.entry(key).or_insert(next);
         if id == next {
-            self.all.push(Module { path: code.path.clone(), counted: None, hook: None });
+            self.all.push(Module {
+                path: code.path.clone(),
+                is_wanted: false,
+                counted: None,
+                hook: None,
+            });
         }
         (id, id == next)
     }
 
     /// Without names, that goes for the libraries of the user's own that a program `is_linked` with.
     pub fn is_wanted(&mut self, id: ModuleId, is_linked: bool) -> bool {
-        let Module { path, counted, .. } = &self.all[id as usize];
+        let Module { path, is_wanted, .. } = &mut self.all[id as usize];
         let mut is_named = false;
         for wanted in &mut self.wanted {
             let is_file = wanted.file.as_ref().and_then(|file| file.canonicalize().ok()).as_ref()
-                == Some(path);
+                == Some(&*path);
             if is_file
                 || is_bare(Path::new(&wanted.name))
                     && is_library_name(&file_name(path), &wanted.name)
@@ -131,9 +136,8 @@ impl Modules {
                 (wanted.is_seen, is_named) = (true, true);
             }
         }
-        is_named
-            || counted.is_some()
-            || self.wanted.is_empty() && is_linked && !is_system_path(path)
+        *is_wanted |= is_named || self.wanted.is_empty() && is_linked && !is_system_path(path);
+        *is_wanted
     }
 
     /// The plan is made once, for all the processes and times that load the file.
@@ -144,8 +148,10 @@ impl Modules {
         code: &MappedCode,
     ) -> Result<Rc<Counted>, String> {
         let first = self.counted.last().map_or(RECORDS.end, |last| last.plan.counters.end() as u32);
+        let is_alone =
+            self.wanted.len() <= 1 && self.all.iter().filter(|at| at.is_wanted).count() == 1;
         let planned = self.all[id as usize].counted.get_or_insert_with(|| {
-            let counted = with_binary(tid, code, |binary| prepare(id, binary, first));
+            let counted = with_binary(tid, code, |binary| prepare(id, binary, first, is_alone));
             let counted = Rc::new(counted.unwrap_or(Err("its file cannot be read"))?);
             self.counted.push(counted.clone());
             Ok(counted)
@@ -182,12 +188,17 @@ fn segments(binary: &Binary) -> impl Iterator<Item = (Range<u64>, u64)> {
     code.map(|load| (load.p_vaddr..load.p_vaddr.saturating_add(load.p_filesz), load.p_offset))
 }
 
-fn prepare(module: ModuleId, binary: &Binary, first_counter: u32) -> Result<Counted, &'static str> {
+fn prepare(
+    module: ModuleId,
+    binary: &Binary,
+    first_counter: u32,
+    is_alone: bool,
+) -> Result<Counted, &'static str> {
     let (dynamic, code_map) = (&binary.file.dynamic, binary.code_map());
     if !binary.file.is_program() && dynamic.exports().any(|(name, _)| name == LOADER_HOOK) {
         return Err("it is the dynamic loader, which runs before counting starts");
     }
-    let plan = Plan::new(binary, first_counter)?;
+    let plan = Plan::new(binary, first_counter, is_alone)?;
     let entries = plan.functions.iter().map(|function| function.address);
     let has_ifuncs = binary.symbols().has_ifuncs() && !binary.file.is_program();
     let resolvers = entries

@@ -11,8 +11,9 @@ FUZZ_SECONDS ?= 600
 all:
 	$(CARGO) build --release --locked
 
-# Records libdemo under the real ld.so. It would add to an old profile, so that goes first.
+# Records libdemo with `soprof run`, and then as for sprof. ld.so would add to an old profile.
 demo: all $(DEMO)/prog
+	$(SOPROF) run -o $(DEMO)/soprof.data -- $(DEMO)/prog
 	rm -f $(DEMO)/libdemo.so.profile
 	LD_PROFILE=libdemo.so LD_PROFILE_OUTPUT=$(DEMO) $(DEMO)/prog
 	$(SOPROF) $(DEMO)/libdemo.so $(DEMO)/libdemo.so.profile

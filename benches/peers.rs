@@ -1,6 +1,6 @@
 //! Runs soprof beside its peers, on inputs that it makes in `build/bench`.
 //!
-//! Needs cc, clang, sprof, gprof, gperftools, perf, sqlite3 and GNU time. An argument selects the
+//! Needs cc, clang, sprof, gprof, gperftools, perf, sqlite3, uftrace, valgrind and GNU time. An argument selects the
 //! cases whose name contains it. Inputs are kept, so delete the folder to make them anew.
 
 use std::fmt::Write;
@@ -29,7 +29,7 @@ fn main() {
         .and_then(|()| env::set_current_dir(&folder))
         .expect("a folder for the inputs");
     make("shim.so", "cc -shared -fPIC $T/sprof_shim.c -o shim.so");
-    let cases: [(&str, fn()); 7] = [
+    let cases: [(&str, fn()); 8] = [
         ("tree", tree),
         ("llvm", llvm),
         ("sqlite", sqlite),
@@ -37,6 +37,7 @@ fn main() {
         ("gmon", gmon),
         ("record", record),
         ("portable", portable),
+        ("counting", counting),
     ];
     let wanted =
         env::args().skip(1).find(|argument| !argument.starts_with('-')).unwrap_or_default();
@@ -180,6 +181,51 @@ fn portable() {
         slowdown(&format!("portable sampler, {name}"), &ours, &alone, Some(most));
         slowdown("  perf record at the same rate", &perf, &alone, None);
     }
+}
+
+fn counting() {
+    let work = sqlite_work();
+    let run = |options| format!("{SOPROF} run {options} --library libsqlite3 -o stacks -- {work}");
+    let [alone, ours, portable, ld_profile] = measure_for(
+        MINUTE * 2,
+        [
+            &work,
+            &run(""),
+            &run("--sampler portable"),
+            &format!("{SOPROF} record --library sqlite3 -o calls -- {work}"),
+        ],
+    );
+    slowdown("counting, SQLite", &ours, &alone, Some(1.25));
+    slowdown("  with the portable sampler", &portable, &alone, Some(1.25));
+    slowdown("  LD_PROFILE", &ld_profile, &alone, None);
+
+    // These take too long, and uftrace too much room, for all the work.
+    make("less.sql", "sed -E 's/([1-9])0{4,}/\\10000/g' $T/workload.sql >less.sql");
+    let less = "/usr/bin/sqlite3 -init less.sql";
+    let [alone, uftrace, callgrind] = measure([
+        less,
+        &format!("uftrace record --no-libcall --force -P .@libsqlite3 {less}"),
+        &format!("valgrind --tool=callgrind --callgrind-out-file=callgrind.out {less}"),
+    ]);
+    slowdown("  uftrace, on less work", &uftrace, &alone, None);
+    slowdown("  callgrind, on less work", &callgrind, &alone, None);
+
+    make(
+        "tiny",
+        "cc -O2 -fPIC -shared -DLIBRARY $T/tiny.c -o libtiny.so
+                  cc -O2 -pthread $T/tiny.c ./libtiny.so -o tiny",
+    );
+    let tiny = |threads| format!("{SOPROF} run -o stacks -- ./tiny {threads}");
+    let [one_alone, two_alone, one, two] =
+        measure_for(MINUTE / 2, ["./tiny 1", "./tiny 2", &tiny(1), &tiny(2)]);
+    slowdown("counting, two threads against one", &two, &one, None);
+    slowdown("  the same without soprof", &two_alone, &one_alone, None);
+
+    let [prepared] =
+        measure([&format!("{SOPROF} run --library LLVM -o stacks -- /usr/bin/clang++ --version")]);
+    let line =
+        format!("preparing libLLVM: {:.2} s, {:.0} MB", prepared.seconds, prepared.megabytes);
+    verdict(&line, "under 2 s and 500 MB", prepared.seconds < 2.0 && prepared.megabytes < 500.0);
 }
 
 /// About two seconds of it.

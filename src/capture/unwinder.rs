@@ -6,8 +6,8 @@
 //! counted and reported.
 
 use gimli::{
-    CfaRule, Encoding, EvaluationResult, Expression, Location, Reader, Register, RegisterRule,
-    UnwindContext, UnwindExpression, Value, X86_64,
+    AArch64, CfaRule, Encoding, EvaluationResult, Expression, Location, Reader, Register,
+    RegisterRule, UnwindContext, UnwindExpression, Value, X86_64,
 };
 use rustc_hash::FxHashMap;
 
@@ -141,6 +141,9 @@ impl Unwinder {
             if is_entry_code {
                 return Unwound::Outermost;
             }
+            if architecture == Architecture::Aarch64 {
+                return leave_leaf(cursor, binary, address);
+            }
             let way_out = self.ways_out.entry((file, address));
             return leave_by(
                 way_out.or_insert_with(|| way_out_of(cursor, binary, address)),
@@ -179,9 +182,37 @@ pub fn can_return_to(binary: &Binary, address: u64) -> bool {
 }
 
 fn way_out_of(cursor: &Cursor, binary: &Binary, address: u64) -> Option<Effects> {
-    let next = address + u64::from(!cursor.is_interrupted);
-    let is_x86 = cursor.registers.architecture == Architecture::X86_64;
-    is_x86.then(|| Effects::until_return(binary, next)).flatten()
+    Effects::until_return(binary, address + u64::from(!cursor.is_interrupted))
+}
+
+/// On AArch64, whose vDSO has no unwind data.
+fn leave_leaf(cursor: &mut Cursor, binary: &Binary, address: u64) -> Unwound {
+    let is_leaf = || {
+        binary
+            .code_map()
+            .at(address)
+            .is_some_and(|code| is_bare_leaf(binary.file.bytes_in(code.addresses())))
+    };
+    match cursor.register(AArch64::X30).filter(|_| cursor.is_interrupted && is_leaf()) {
+        Some(link) => {
+            cursor.registers.pc = Architecture::Aarch64.plain_address(link);
+            cursor.is_interrupted = false;
+            Unwound::LikelyCaller
+        }
+        None => Unwound::Cut,
+    }
+}
+
+/// Whether AArch64 code leaves the stack pointer and the link register alone.
+fn is_bare_leaf(code: &[u8]) -> bool {
+    code.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).all(|word| {
+        let (first, base) = (word & 31, word >> 5 & 31);
+        let is_call = word >> 26 == 0b100101 || word >> 21 & 0x7f7 == 0x6b1;
+        let (is_branch, is_transfer) = (word >> 26 & 7 == 0b101, word >> 25 & 5 == 0b100);
+        let moves_stack =
+            word >> 23 & 0x7f == 0b010_0010 && first == 31 || is_transfer && base == 31;
+        !is_call && !moves_stack && (is_branch || first != 30)
+    })
 }
 
 fn leave_by(way_out: &Option<Effects>, cursor: &mut Cursor) -> Unwound {

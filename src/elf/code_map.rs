@@ -55,9 +55,27 @@ impl<'b, 'a> CodeMap<'b, 'a> {
 
     /// The code in `range`, each with the part of the range that it covers.
     pub fn within(self, range: Range<u64>) -> impl Iterator<Item = (Code, Range<u64>)> {
+        self.parts(range, |address| address + 1)
+    }
+
+    /// The same for a whole section, but perhaps without its PLT stubs, and much faster.
+    pub fn functions_in(self, section: Range<u64>) -> impl Iterator<Item = (Code, Range<u64>)> {
+        let (symbols, unwind) = (self.binary.symbols(), self.binary.unwind());
+        self.parts(section, |gap| symbols.next_start(gap).min(unwind.next_start(gap)).max(gap + 1))
+    }
+
+    /// `after_gap` gives the next address to try after one that is in no code.
+    fn parts(
+        self,
+        range: Range<u64>,
+        after_gap: impl Fn(u64) -> u64,
+    ) -> impl Iterator<Item = (Code, Range<u64>)> {
         let mut next = range.start;
         std::iter::from_fn(move || {
-            let (first, code) = (next..range.end).find_map(|at| Some((at, self.at(at)?)))?;
+            let tried =
+                std::iter::successors(Some(next), |&gap| (gap < range.end).then(|| after_gap(gap)));
+            let (first, code) =
+                tried.take_while(|&at| at < range.end).find_map(|at| Some((at, self.at(at)?)))?;
             // A symbol can start inside another's range.
             let end = code.end.min(self.binary.symbols().next_start(first));
             next = end.clamp(first + 1, range.end);

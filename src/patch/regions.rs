@@ -161,7 +161,8 @@ impl<'s, 'a> Chooser<'s, 'a> {
             (Kind::Call, _) => false,
             (_, Destination::Direct(to)) => {
                 !self.function.range.contains(&to)
-                    && (self.survey.callee_at(to).is_some() || self.survey.plt.contains_key(&to))
+                    && (self.survey.callee_at(to, branch.kind).is_some()
+                        || self.survey.plt.contains_key(&to))
             }
             _ => {
                 !self.is_switch(index) && self.survey.is_frameless_at(branch.start()) != Some(false)

@@ -147,7 +147,7 @@ impl Writer<'_, '_> {
         let (survey, is_call) = (self.survey, branch.kind == Kind::Call);
         let is_open = self.layouts[function].open_jumps.contains(&branch.end);
         let through = |relocation: Relocation, stub: Option<u64>| {
-            let callee = relocation.target.and_then(|target| survey.callee_at(target));
+            let callee = relocation.target.and_then(|target| survey.callee_at(target, branch.kind));
             let callee = callee.filter(|&at| stub.is_some() || !self.layouts[at].are_flags_live);
             (callee.is_some() || !is_call).then_some(Route::Slot { relocation, callee, stub })
         };
@@ -161,7 +161,7 @@ impl Writer<'_, '_> {
                         Some(Route::Moved(to.max(moved.start)))
                     }
                     _ if !is_call && to == start => None,
-                    _ => match survey.callee_at(to) {
+                    _ => match survey.callee_at(to, branch.kind) {
                         Some(callee) => Some(Route::Counted { callee }),
                         None => through(*survey.plt.get(&to)?, Some(to)),
                     },

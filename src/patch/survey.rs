@@ -100,8 +100,12 @@ impl<'b, 'a> Survey<'b, 'a> {
     }
 
     /// The function that a call or a tail call to `address` enters.
-    pub fn callee_at(&self, address: u64) -> Option<usize> {
-        self.function_at(address).filter(|&index| self.functions[index].role != Role::Fragment)
+    pub fn callee_at(&self, address: u64, kind: Kind) -> Option<usize> {
+        self.function_at(address).filter(|&index| match self.functions[index].role {
+            Role::Fragment => false,
+            Role::Unsafe(Skip::NoClearEntry) => kind == Kind::Call,
+            _ => true,
+        })
     }
 
     pub fn has_entrance_in(&self, range: Range<u64>) -> bool {
@@ -254,7 +258,7 @@ fn list_functions(binary: &Binary) -> Vec<Function> {
     let mut functions: Vec<Function> = Vec::new();
     let mut ranges = binary.file.instruction_ranges();
     ranges.sort_by_key(|range| range.start);
-    for (code, range) in ranges.into_iter().flat_map(|range| code_map.within(range)) {
+    for (code, range) in ranges.into_iter().flat_map(|range| code_map.functions_in(range)) {
         let is_ordered = functions.last().is_none_or(|last| last.range.end <= range.start);
         if matches!(code.kind, CodeKind::Stub(_) | CodeKind::Plt) || !is_ordered {
             continue;

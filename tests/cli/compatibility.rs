@@ -39,6 +39,16 @@ fn recording_version_2() {
     assert_eq!(dir.report("$S/../fixtures/recording-2-stacks").samples(), samples.sum::<u64>());
 }
 
+#[test]
+fn recording_version_2_from_run() {
+    let report = Dir::new().report("$S/../fixtures/recording-2-run");
+    assert!(report.0["source"] == "run" && report.0["clock"] == "wall");
+    assert_eq!(report.counted_callers("compute"), [("run_and_sleep", 1)]);
+    near(report.seconds("compute"), 0.5, 0.02);
+    near(report.seconds("rest"), 1.0, 0.02);
+    assert_eq!(report.function("rest")["total_waiting_samples"], report.total("rest") as u64);
+}
+
 /// Its stacks do not say which line each is on.
 #[test]
 fn report_schema_1_with_stacks_and_lines() {

@@ -15,6 +15,7 @@ fn check_counts(report: &Report, is_symbolic: bool, context: &str) {
     let from_exercise = [
         ("private", 20),
         ("hidden", 30),
+        ("empty", 40),
         ("jumper", 60),
         ("plt_jumper", 70),
         ("pointer_jumper", 80),
@@ -26,16 +27,21 @@ fn check_counts(report: &Report, is_symbolic: bool, context: &str) {
         ("leaps", 160),
     ];
     let check = |callee: &str, callers: &[(&str, u64)]| {
-        assert_eq!(report.counted_callers(callee), callers, "{callee} with {context}");
-        assert_eq!(report.function(callee)["calls_exact"], true, "{callee} with {context}");
+        let (is_exact, calls) =
+            (report.function(callee)["calls_exact"] == true, report.calls(callee));
+        if !context.contains("-Os") {
+            assert!(is_exact, "{callee} with {context}");
+            return assert_eq!(report.counted_callers(callee), callers, "{callee} with {context}");
+        }
+        // Without padding, the smallest functions have no room for a jump.
+        let all = Some(callers.iter().filter(|call| call.0 != callee).map(|call| call.1).sum());
+        assert!(calls == all || !is_exact && calls <= all, "{callee} with {context}");
+        let is_right = |call: &(&str, &str, Option<u64>, f64)| {
+            call.1 == "indirect" || call.2.is_none() || callers.iter().any(|real| real.0 == call.0)
+        };
+        assert!(report.callers(callee).iter().all(is_right), "{callee} with {context}");
     };
     from_exercise.into_iter().for_each(|(callee, calls)| check(callee, &[("exercise", calls)]));
-    // One byte, with another function right after it, has no room for a jump.
-    if context.contains("-Os") {
-        has(report.note("not-counted"), &["empty"]);
-    } else {
-        check("empty", &[("exercise", 40)]);
-    }
     check("pointed_to", &[("exercise", 50), ("pointer_jumper", 80)]);
     check("jumped_to", &[("branching_jumper", 45), ("jumper", 60)]);
     check("jumped_to_by_plt", &[("plt_jumper", 70)]);
@@ -58,7 +64,8 @@ fn check_counts(report: &Report, is_symbolic: bool, context: &str) {
     let interposed =
         report.table("calls").into_iter().find(|(name, _)| name.starts_with("interposed"));
     assert_eq!(interposed.map(|(_, calls)| calls), is_symbolic.then_some(45), "{context}");
-    assert!(!report.notes().contains(&"tail-calls"), "{context}: {}", report.note("tail-calls"));
+    let doubts = ["not-counted", "tail-calls"].map(|kind| report.notes().contains(&kind));
+    assert_eq!(doubts, [context.contains("-Os"); 2], "{context}");
 }
 
 fn check_builds(compiler: &str) {

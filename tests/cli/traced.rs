@@ -142,5 +142,10 @@ fn a_thread_may_execute_a_program_after_the_first_has_ended() {
 fn the_failure_of_leak_sanitizer_is_explained() {
     let dir = Dir::new();
     dir.cc("int main() { unsigned x = 1; SPIN(100000000, x) }", "-fsanitize=address");
-    has(&dir.run(&format!("{RUN} -- ./a.out")).err, &["ASAN_OPTIONS=detect_leaks=0"]);
+    for run in [&format!("{RUN} --no-count"), RUN, "soprof run"] {
+        let said = dir.run(&format!("{run} -- ./a.out")).err;
+        assert_eq!(said.matches("ASAN_OPTIONS=detect_leaks=0").count(), 1, "{said}");
+    }
+    dir.sh("ASAN_OPTIONS=detect_leaks=0 soprof run --library a.out -- ./a.out");
+    assert_eq!(dir.report("").calls("main"), Some(1));
 }

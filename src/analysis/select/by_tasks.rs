@@ -66,6 +66,7 @@ fn keep_part(mut selected: Selected, is_kept: impl Fn(&Sample) -> bool) -> Selec
     if !evidence.samples.list.iter().all(&is_kept) {
         evidence.rows.iter_mut().for_each(|row| row.count = CallCount::default());
         evidence.links.iter_mut().for_each(|link| link.count = None);
+        evidence.sites.clear();
     }
     keep_samples(selected, is_kept)
 }

@@ -1,6 +1,7 @@
 //! Those that a tracer serves: the portable sampler, the counter, or both.
 
 use super::count::Counter;
+use super::kernel;
 use super::portable::Portable;
 use super::trace::{Client, Origin, Tracee};
 use crate::capture::Event;
@@ -19,7 +20,15 @@ impl Clients {
     /// Returns what the user should hear.
     pub fn finish(&mut self) -> Vec<String> {
         let sampled = self.sampler.iter_mut().flat_map(Portable::finish);
-        sampled.chain(self.counter.iter_mut().flat_map(Counter::finish)).collect()
+        let mut remarks: Vec<_> =
+            sampled.chain(self.counter.iter_mut().flat_map(Counter::finish)).collect();
+        remarks.dedup();
+        remarks
+    }
+
+    /// Preparing a large library takes seconds.
+    fn discount(&mut self, thread: Tracee, since: u64) {
+        self.sampler.iter_mut().for_each(|sampler| sampler.discount(thread, kernel::now() - since));
     }
 
     /// The sampler comes first, since it announces new processes to the collector.
@@ -31,7 +40,9 @@ impl Clients {
 
 impl Client for Clients {
     fn started(&mut self, thread: Tracee, pid: u32, origin: Origin) {
+        let start = kernel::now();
         self.each().for_each(|client| client.started(thread, pid, origin));
+        self.discount(thread, start);
     }
 
     fn interrupted(&mut self, thread: Tracee) {
@@ -39,7 +50,10 @@ impl Client for Clients {
     }
 
     fn signalled(&mut self, thread: Tracee, signal: i32) -> i32 {
-        self.each().fold(signal, |signal, client| client.signalled(thread, signal))
+        let start = kernel::now();
+        let signal = self.each().fold(signal, |signal, client| client.signalled(thread, signal));
+        self.discount(thread, start);
+        signal
     }
 
     fn resumed(&mut self, thread: Tracee) {

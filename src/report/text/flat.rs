@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use super::{mark, name_with_object};
-use crate::model::{Clock, Doubt, Function, Profile};
+use crate::model::{Clock, Doubt, Function, Profile, Source};
 use crate::report::columns::{Columns, heat};
 use crate::report::decimals;
 
@@ -20,7 +20,10 @@ pub fn write(profile: &Profile, out: &mut Columns) -> io::Result<()> {
         ),
         (
             Doubt::LowerBound,
-            " +  at least this many: some calls bypass the PLT and were not counted",
+            match profile.source {
+                Source::Run => " +  at least this many: some calls could not be counted",
+                _ => " +  at least this many: some calls bypass the PLT and were not counted",
+            },
         ),
     ];
     for (doubt, meaning) in legend {

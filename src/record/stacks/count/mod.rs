@@ -3,32 +3,31 @@
 
 mod arena;
 mod harvest;
+mod loading;
 mod modules;
 mod process;
 mod remote;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs::File;
 use std::mem::take;
 use std::os::unix::fs::FileExt;
-use std::{io, process::id as own_pid};
 
 use nix::libc::{self, user_regs_struct};
 use rustc_hash::FxHashMap;
 
 use super::kernel;
-use super::trace::{Client, Origin, Status, Tracee};
+use super::trace::{Client, Origin, Status, Tracee, sanitizer};
 use crate::capture::{Counts, Event, EventKind};
 use crate::error::without_number;
 use crate::model::Coverage;
 use crate::patch::HOOK_SIGNAL;
-use crate::paths::file_name;
 use arena::{Arena, SHARED, Slot};
 use harvest::Harvest;
+use loading::Occasion;
 use modules::Modules;
-use process::{Layout, Loaded, Process};
-use remote::Remote;
+use process::Process;
 
 const CODE_SEGMENT_64: u64 = 0x33;
 const RETURN: u8 = 0xc3;
@@ -46,6 +45,7 @@ pub struct Counter {
     harvest: Harvest,
     events: Vec<Event>,
     is_partial: bool,
+    has_leak_sanitizer: bool,
     failures: BTreeSet<String>,
 }
 
@@ -64,6 +64,7 @@ impl Counter {
             harvest: Harvest::default(),
             events: Vec::new(),
             is_partial: false,
+            has_leak_sanitizer: false,
             failures: BTreeSet::new(),
         })
     }
@@ -86,7 +87,7 @@ impl Counter {
         if coverage != Coverage::default() {
             let skipped = plans.iter().flat_map(|counted| counted.skipped()).collect();
             let counts = Counts { arcs: self.harvest.arcs(plans), skipped, coverage };
-            self.tell(own_pid(), EventKind::Counts(Box::new(counts)));
+            self.tell(0, EventKind::Counts(Box::new(counts)));
         }
     }
 
@@ -106,7 +107,8 @@ impl Counter {
         let is_idle = self.modules.counted.is_empty() && self.failures.is_empty();
         let hint = "No calls were counted, as the command links no library of your own. To count \
                     those of any library, plugin or program, name it with --library.";
-        Vec::from_iter(is_idle.then(|| hint.into()))
+        let remarks = [(self.has_leak_sanitizer, sanitizer::REMARK), (is_idle, hint)];
+        remarks.into_iter().filter(|remark| remark.0).map(|remark| remark.1.into()).collect()
     }
 
     fn tell(&mut self, pid: u32, kind: EventKind) {
@@ -132,133 +134,6 @@ impl Counter {
         }
         Some(view.address_of(slot))
     }
-
-    /// Brings a process up to date with what it has loaded. Its thread is at the program's start, or
-    /// in our hook.
-    fn look(&mut self, tracee: Tracee, pid: u32, is_start: bool) {
-        let mut layout = Layout::read(tracee.0);
-        let is_gone =
-            |loaded: &Loaded| !layout.code.iter().any(|code| code.is_within(&loaded.code));
-        if self.processes[&pid].loaded.iter().any(is_gone) {
-            self.read_counters(pid);
-        }
-        let mut process = self.processes.remove(&pid).expect("it has a thread");
-        let gone: Vec<_> = process.loaded.extract_if(.., |loaded| is_gone(loaded)).collect();
-        let program = is_start.then(|| fs::read_link(format!("/proc/{pid}/exe")).ok()).flatten();
-        let (is_linking, mut wanted, mut hook) =
-            (!is_start && !process.is_linked, Vec::new(), None);
-        for code in layout.code.clone() {
-            if process.loaded.iter().any(|known| code.is_within(&known.code)) {
-                continue;
-            }
-            let (module, is_new) = self.modules.identify(tracee.0, &code);
-            if is_new {
-                self.tell(pid, EventKind::Module(code.clone()));
-            }
-            // ld.so can be the program too.
-            if is_start
-                && (program.as_ref() != Some(&code.path)
-                    || file_name(&code.path).starts_with("ld-"))
-            {
-                hook = hook.or(self.modules.room_for_hook(module, tracee.0, &code));
-            }
-            // An object with several segments of code is changed once.
-            let is_again = wanted.last().is_some_and(|&at: &usize| {
-                let last = &process.loaded[at];
-                last.module == module && last.code.offset < code.offset
-            });
-            if self.modules.is_wanted(module, is_linking) && !is_again {
-                wanted.push(process.loaded.len());
-            }
-            process.is_linked |= is_linking;
-            process.loaded.push(Loaded { code, module, stubs: None });
-        }
-        let gone =
-            Vec::from_iter(gone.into_iter().filter_map(|loaded| Some(loaded.stubs?.addresses)));
-        if hook.is_some() || !wanted.is_empty() || !gone.is_empty() {
-            let changed = Remote::new(tracee, layout.vdso).and_then(|mut remote| {
-                for stubs in gone {
-                    self.tell(pid, EventKind::StubsGone(stubs.start));
-                    remote.call(libc::SYS_munmap, [stubs.start, stubs.end - stubs.start])?;
-                }
-                self.prepare(
-                    &mut remote,
-                    (tracee, pid),
-                    &mut process,
-                    &mut layout,
-                    hook,
-                    !wanted.is_empty(),
-                )?;
-                for index in wanted {
-                    self.install(&remote, (tracee, pid), &mut layout, &mut process.loaded[index]);
-                }
-                Ok(())
-            });
-            if let Err(error) = changed {
-                self.fail(tracee, "a process", &error);
-            }
-        }
-        process.loaded.sort_by_key(|loaded| loaded.code.addresses.start);
-        self.processes.insert(pid, process);
-    }
-
-    /// A process needs its counters before it has a second thread, if it may ever load what is wanted.
-    fn prepare(
-        &mut self,
-        remote: &mut Remote,
-        (tracee, pid): (Tracee, u32),
-        process: &mut Process,
-        layout: &mut Layout,
-        hook: Option<u64>,
-        has_wanted: bool,
-    ) -> io::Result<()> {
-        if Status::read(tracee.0).is_some_and(|status| status.has_shadow_stack()) {
-            return Err(io::Error::other("it has a shadow stack"));
-        }
-        if process.arena.is_none() && (has_wanted || self.modules.has_names()) {
-            if process.threads > 1 {
-                return Err(io::Error::other(
-                    "it had started threads; name the library with --library",
-                ));
-            }
-            process.arena = Some(self.arena.map(remote, pid, layout.vdso.unwrap_or(0))?);
-            remote.registers.gs_base = self.give_slot(tracee, process).unwrap_or(0);
-        }
-        if let Some(room) = hook {
-            let stubs = process::install_hook(remote, layout, room)?;
-            self.tell(pid, EventKind::Stubs(stubs.clone()));
-            process.hook = Some((stubs, room));
-        }
-        Ok(())
-    }
-
-    fn install(
-        &mut self,
-        remote: &Remote,
-        (tracee, pid): (Tracee, u32),
-        layout: &mut Layout,
-        loaded: &mut Loaded,
-    ) {
-        let name = file_name(&loaded.code.path);
-        match self.modules.plan(loaded.module, tracee.0, &loaded.code) {
-            Ok(counted) => match process::install(remote, layout, &counted, &loaded.code) {
-                Ok(stubs) => self.tell(pid, EventKind::Stubs(loaded.stubs.insert(stubs).clone())),
-                Err(error) => self.fail(tracee, &name, &error),
-            },
-            Err(cause) => drop(self.failures.insert(format!("{name} was not counted: {cause}."))),
-        }
-    }
-
-    fn fail(&mut self, tracee: Tracee, what: &str, error: &io::Error) {
-        // One that was killed meanwhile makes no more calls.
-        if tracee.registers().is_some() {
-            self.is_partial = true;
-            self.failures.insert(format!(
-                "Calls in {what} were not counted, as its code could not be changed: {}.",
-                without_number(error)
-            ));
-        }
-    }
 }
 
 impl Client for Counter {
@@ -271,7 +146,7 @@ impl Client for Counter {
             self.processes.insert(pid, Process { threads: 1, ..Process::default() });
             // Until `execve` has returned, the thread can make no other system call.
             if remote::to_system_call(tracee).is_some_and(|at| at.cs == CODE_SEGMENT_64) {
-                self.look(tracee, pid, true);
+                self.look(tracee, pid, Occasion::Start);
             }
             return;
         };
@@ -297,7 +172,7 @@ impl Client for Counter {
         let is_in_stubs = |pc| process.stubs().any(|stubs| stubs.contains(pc));
         if process.hook.as_ref().is_some_and(|(hook, _)| hook.addresses.contains(&at.rip)) {
             if signal == HOOK_SIGNAL && at.orig_rax == libc::SYS_tgkill as u64 {
-                self.look(tracee, pid, false);
+                self.look(tracee, pid, Occasion::Hook);
                 return 0;
             }
         } else if is_in_stubs(at.rip)

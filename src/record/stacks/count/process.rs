@@ -10,6 +10,7 @@ use super::modules::{Counted, ModuleId};
 use super::remote::Remote;
 use crate::capture::{FilePlace, MapLine, MappedCode, Stubs};
 use crate::patch;
+use crate::record::stacks::trace::sanitizer;
 
 const PAGE: u64 = 4096;
 /// An object spans at most 1 GiB, so from this near its stubs reach all of it.
@@ -24,6 +25,7 @@ pub struct Layout {
     pub code: Vec<MappedCode>,
     used: Vec<Range<u64>>,
     pub vdso: Option<u64>,
+    pub has_leak_sanitizer: bool,
 }
 
 impl Layout {
@@ -36,6 +38,7 @@ impl Layout {
             code: files.map(MapLine::as_code).collect(),
             used: lines.iter().map(|line| line.addresses.clone()).collect(),
             vdso: vdso.map(|line| line.addresses.start),
+            has_leak_sanitizer: lines.iter().any(sanitizer::shows_in),
         }
     }
 

@@ -45,6 +45,10 @@ impl Ledger {
         self.running
     }
 
+    pub fn skip(&mut self, nanoseconds: u64) {
+        self.settled += nanoseconds as i64;
+    }
+
     pub fn settled(&self) -> u64 {
         self.settled as u64
     }
@@ -76,7 +80,8 @@ impl Ledger {
 
     /// Those of the ticks up to `now` in which it waited for a CPU.
     pub fn take_queued(&mut self, now: u64) -> u64 {
-        let ticks = (self.queued.min(now as i64 - self.settled) / self.period).max(0);
+        let elapsed = now as i64 - self.settled + self.period / 2;
+        let ticks = (self.queued.min(elapsed) / self.period).max(0);
         self.queued -= ticks * self.period;
         self.settled += ticks * self.period;
         ticks as u64

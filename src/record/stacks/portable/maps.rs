@@ -7,12 +7,11 @@ use std::time::SystemTime;
 use super::proc::ProcFile;
 use crate::capture::{EventKind, MapLine, MappedCode};
 use crate::elf::is_system_path;
+use crate::record::stacks::trace::sanitizer;
 
 /// After code has been mapped, more is likely to follow for about so many looks.
 const UNSETTLED_LOOKS: u32 = 4;
 const MOST_STACK_BYTES: u64 = 1 << 20;
-/// Where AddressSanitizer's shadow memory starts on x86-64.
-const SHADOW_MEMORY: u64 = 0x7fff_8000;
 
 #[derive(PartialEq)]
 struct Known {
@@ -72,7 +71,7 @@ impl Maps {
         }
         self.faults = faults;
         self.ends = lines.iter().map(|line| line.addresses.end).collect();
-        self.has_leak_sanitizer |= lines.iter().any(is_of_sanitizer);
+        self.has_leak_sanitizer |= lines.iter().any(sanitizer::shows_in);
         let code = lines.iter().filter(|line| line.is_code).map(known).collect();
         let earlier = std::mem::replace(&mut self.code, code);
         let gone = missing(&earlier, &self.code).map(|code| code.addresses.clone());
@@ -106,10 +105,4 @@ fn missing<'k>(these: &'k [Known], others: &[Known]) -> impl Iterator<Item = &'k
         })
     };
     these.iter().filter(move |known| !is_among_others(known)).map(|known| &known.code)
-}
-
-fn is_of_sanitizer(line: &MapLine) -> bool {
-    let name = line.path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-    line.addresses.start == SHADOW_MEMORY
-        || [b"libasan.so", b"liblsan.so"].iter().any(|library| name.starts_with(*library))
 }

@@ -16,7 +16,7 @@ use nix::unistd::Pid;
 use rustc_hash::FxHashMap;
 
 use super::kernel::{self, ARCHITECTURE};
-use super::trace::{Client, Origin, Tracee, for_unwinding};
+use super::trace::{Client, Origin, Tracee, for_unwinding, sanitizer};
 use crate::capture::{Event, EventKind, Registers, Snapshot, Weight};
 use crate::model::Clock;
 use ledger::{Ledger, Usage};
@@ -113,6 +113,11 @@ impl Portable {
         found
     }
 
+    /// soprof has held the thread up for so long, which is no part of its wall time.
+    pub fn discount(&mut self, tracee: Tracee, nanoseconds: u64) {
+        self.threads.entry(tracee).and_modify(|thread| thread.ledger.skip(nanoseconds));
+    }
+
     pub fn take_events(&mut self) -> Vec<Event> {
         take(&mut self.events)
     }
@@ -122,9 +127,7 @@ impl Portable {
         for tracee in Vec::from_iter(self.threads.keys().copied()) {
             self.count_wait(tracee, kernel::now());
         }
-        let sanitizer = "LeakSanitizer cannot work in a program that is traced. To switch it off, \
-                         set ASAN_OPTIONS=detect_leaks=0.";
-        let sanitizer = self.has_leak_sanitizer.then(|| sanitizer.into());
+        let sanitizer = self.has_leak_sanitizer.then(|| sanitizer::REMARK.into());
         self.pace.remark().into_iter().chain(sanitizer).collect()
     }
 

@@ -4,6 +4,7 @@
 mod refusal;
 #[cfg(target_arch = "x86_64")]
 mod repair;
+pub mod sanitizer;
 mod status;
 mod tracee;
 

@@ -171,7 +171,7 @@ fn portable() {
         ("200 threads", "./server 197 200", 1.1),
     ] {
         let [alone, ours, perf] = measure_for(
-            MINUTE,
+            2 * MINUTE,
             [
                 work,
                 &format!("{SOPROF} run --no-count --sampler portable -o stacks -- {work}"),

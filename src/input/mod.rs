@@ -68,6 +68,7 @@ pub enum InputKind {
     Refused,
 }
 
+#[allow(clippy::large_enum_variant, reason = "there is one at a time")]
 pub enum Input {
     Recording(Recording),
     SavedReport(Profile),

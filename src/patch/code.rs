@@ -65,18 +65,18 @@ impl Code {
     }
 
     /// A displacement to an ELF address, in an instruction that has so many `more` bytes after it.
-    pub fn to_object(&mut self, address: u64, more: usize) -> &mut Self {
+    pub fn reach_object(&mut self, address: u64, more: usize) -> &mut Self {
         self.outward.push(self.here());
         self.number((address as u32).wrapping_sub(self.here() + 4 + more as u32))
     }
 
     /// A displacement to an offset in the stubs.
-    pub fn to_stub(&mut self, offset: u32) -> &mut Self {
+    pub fn reach_stub(&mut self, offset: u32) -> &mut Self {
         self.number(offset.wrapping_sub(self.here() + 4))
     }
 
     /// A displacement for [`Self::aim`] to fill in. Returns its position.
-    pub fn to_later(&mut self) -> u32 {
+    pub fn reach_later(&mut self) -> u32 {
         self.number(0).here() - 4
     }
 

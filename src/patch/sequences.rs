@@ -63,7 +63,7 @@ impl Code {
         self.aim_here(entry.other_caller);
         for pair in &PAIRS[1..] {
             let other_caller = self.count_pair(entry.block + pair);
-            self.put(&[JUMP]).to_stub(entry.onward).aim_here(other_caller);
+            self.put(&[JUMP]).reach_stub(entry.onward).aim_here(other_caller);
         }
         if !entry.keeps_flags {
             self.on_stack(STORE_RAX, RAX);
@@ -90,24 +90,26 @@ impl Code {
         }
         self.put(&[0x41, 0x81, 0x3b]).put(&ENDBR64); // cmp dword [r11], ENDBR64
         self.put(&[0x75, 0x04, 0x49, 0x83, 0xc3, 0x04]); // jne +4; add r11, 4
-        let no_long_jump = self.put(&[0x41, 0x80, 0x3b, JUMP]).put(&JUMP_IF_NOT_EQUAL).to_later(); // cmp byte [r11], JUMP
+        let no_long_jump =
+            self.put(&[0x41, 0x80, 0x3b, JUMP]).put(&JUMP_IF_NOT_EQUAL).reach_later(); // cmp byte [r11], JUMP
         self.put(&[0x49, 0x63, 0x43, 0x01]); // movsxd rax, [r11+1]
         self.put(&[0x4d, 0x8d, 0x5c, 0x03, 5 + ENTRY.len() as u8]); // lea r11, [r11+rax+n]
         self.put(&[0x48, 0xb8]).put(&ENTRY[..8]); // mov rax, ENTRY
         self.put(&[0x49, 0x39, 0x43, -(ENTRY.len() as i8) as u8]); // cmp [r11-n], rax
-        let no_entry = self.put(&JUMP_IF_NOT_EQUAL).to_later();
-        self.on_stack(STORE_R11, ONWARD).put(&[0x4c, 0x8d, 0x1d]).to_object(jump.end, 0); // lea r11, [rip+n]
+        let no_entry = self.put(&JUMP_IF_NOT_EQUAL).reach_later();
+        self.on_stack(STORE_R11, ONWARD).put(&[0x4c, 0x8d, 0x1d]).reach_object(jump.end, 0); // lea r11, [rip+n]
         restore(self.put(&[0x49, 0x0f, 0xba, 0xeb, JUMP_BIT])); // bts r11, JUMP_BIT
         self.put(&[0x3e, 0xff, 0x64, 0x24, ONWARD as u8]); // notrack jmp [rsp+n]
 
         // An entry behind a hop, or a slot that ld.so has yet to bind, will see the return address.
         // The jump is recorded with that, so that the call can be rebooked.
         self.aim_here(no_long_jump);
-        let mut recorded = vec![self.put(&[0x41, 0x80, 0x3b, SHORT_JUMP, 0x0f, 0x84]).to_later()]; // cmp byte [r11], n; je
+        let mut recorded =
+            vec![self.put(&[0x41, 0x80, 0x3b, SHORT_JUMP, 0x0f, 0x84]).reach_later()]; // cmp byte [r11], n; je
         if let Some(plt) = jump.plt {
-            self.put(&[0x48, 0x8d, 0x05]).to_object(plt.end - 1, 0); // lea rax, [rip+n]
+            self.put(&[0x48, 0x8d, 0x05]).reach_object(plt.end - 1, 0); // lea rax, [rip+n]
             self.put(&[0x4c, 0x29, 0xd8, 0x48, 0x3d]).number((plt.end - plt.start) as u32); // sub rax, r11; cmp rax, n
-            recorded.push(self.put(&[0x0f, 0x82]).to_later()); // jb
+            recorded.push(self.put(&[0x0f, 0x82]).reach_later()); // jb
         }
         self.aim_here(no_entry);
         let onward = self.here();
@@ -133,18 +135,18 @@ impl Code {
         if keeps_r11 {
             self.on_stack(STORE_R11, RAX);
         }
-        self.put(&[0x4c, 0x8d, 0x1d]).to_object(expected, 0); // lea r11, [rip+n]
-        self.put(&[0x4c, 0x39, 0x1d]).to_object(slot, 0); // cmp [rip+n], r11
+        self.put(&[0x4c, 0x8d, 0x1d]).reach_object(expected, 0); // lea r11, [rip+n]
+        self.put(&[0x4c, 0x39, 0x1d]).reach_object(slot, 0); // cmp [rip+n], r11
         if keeps_r11 {
             self.on_stack(LOAD_R11, RAX);
         }
-        self.put(&JUMP_IF_NOT_EQUAL).to_later()
+        self.put(&JUMP_IF_NOT_EQUAL).reach_later()
     }
 
     /// The first half of a call that ended at `end`, and now has moved.
     pub fn push_return_address(&mut self, start: u64, end: u64) {
         self.stand_for(start, 1).on_stack(STORE_RAX, RAX - 8);
-        self.stand_for(start, 1).put(&[0x48, 0x8d, 0x05]).to_object(end, 0); // lea rax, [rip+n]
+        self.stand_for(start, 1).put(&[0x48, 0x8d, 0x05]).reach_object(end, 0); // lea rax, [rip+n]
         self.stand_for(start, 1).put(&[0x50]).on_stack(LOAD_RAX, RAX); // push rax
     }
 
@@ -164,14 +166,14 @@ impl Code {
     /// Jumps, by the displacement whose position is returned, if the pair is another caller's.
     fn count_pair(&mut self, pair: u32) -> u32 {
         self.put(&[0x65, 0x4c, 0x39, 0x1c, 0x25]).number(pair); // cmp gs:[n], r11
-        let other_caller = self.put(&JUMP_IF_NOT_EQUAL).to_later();
+        let other_caller = self.put(&JUMP_IF_NOT_EQUAL).reach_later();
         self.put(&INCREMENT).number(pair + 8);
         other_caller
     }
 
     fn go_to_table(&mut self, routine: u32, owner: u32, onward: u32) {
         self.on_stack([0x48, 0xc7, 0x44, 0x24], OWNER).number(owner); // mov qword [rsp+n], owner
-        self.put(&[0x48, 0x8d, 0x05]).to_stub(onward); // lea rax, [rip+n]
-        self.put(&[JUMP]).to_stub(routine);
+        self.put(&[0x48, 0x8d, 0x05]).reach_stub(onward); // lea rax, [rip+n]
+        self.put(&[JUMP]).reach_stub(routine);
     }
 }

@@ -178,7 +178,7 @@ impl Writer<'_, '_> {
     fn follow(&mut self, route: Route, branch: &Branch) {
         match route {
             Route::Moved(to) => {
-                let position = self.code.stand_for(to, 1).put(&[JUMP]).to_later();
+                let position = self.code.stand_for(to, 1).put(&[JUMP]).reach_later();
                 self.forward.push((position, to));
             }
             Route::Counted { callee } => {
@@ -221,8 +221,8 @@ impl Writer<'_, '_> {
         }
         let go_on = |code: &mut Code| {
             match stub {
-                Some(stub) => code.put(&[JUMP]).to_object(stub, 0),
-                None => code.put(&[0xff, 0x25]).to_object(slot.slot, 0), // jmp [rip+n]
+                Some(stub) => code.put(&[JUMP]).reach_object(stub, 0),
+                None => code.put(&[0xff, 0x25]).reach_object(slot.slot, 0), // jmp [rip+n]
             };
         };
         if branch.kind == Kind::Call {
@@ -230,7 +230,7 @@ impl Writer<'_, '_> {
         }
         let plt = stub.map(|_| self.plt.clone());
         let load_target = |code: &mut Code| {
-            code.put(&[0x48, 0x8b, 0x05]).to_object(slot.slot, 0); // mov rax, [rip+n]
+            code.put(&[0x48, 0x8b, 0x05]).reach_object(slot.slot, 0); // mov rax, [rip+n]
         };
         self.code.follow_jump(
             OpenJump { end: branch.end, counter, plt, routine: self.routine },
@@ -257,7 +257,7 @@ impl Writer<'_, '_> {
                 self.go_back(moved.end);
             }
             (Some(Region { moved, .. }), None) => {
-                let position = self.code.put(&[JUMP]).to_later();
+                let position = self.code.put(&[JUMP]).reach_later();
                 self.forward.push((position, moved.start));
             }
             (None, _) => self.go_back(start),
@@ -265,7 +265,7 @@ impl Writer<'_, '_> {
     }
 
     fn go_back(&mut self, address: u64) {
-        self.code.stand_for(address, 1).put(&[JUMP]).to_object(address, 0);
+        self.code.stand_for(address, 1).put(&[JUMP]).reach_object(address, 0);
     }
 
     fn relocate(&mut self, function: usize, moved: Range<u64>) {
@@ -292,13 +292,13 @@ impl Writer<'_, '_> {
             self.code.stand_for(at.ip(), 1);
             match route {
                 None => {
-                    self.code.put(&opcode(condition)).to_object(at.near_branch_target(), 0);
+                    self.code.put(&opcode(condition)).reach_object(at.near_branch_target(), 0);
                 }
                 Some(Route::Moved(to)) => {
-                    self.forward.push((self.code.put(&opcode(condition)).to_later(), to))
+                    self.forward.push((self.code.put(&opcode(condition)).reach_later(), to))
                 }
                 Some(route) => {
-                    let not_taken = self.code.put(&opcode(condition ^ 1)).to_later();
+                    let not_taken = self.code.put(&opcode(condition ^ 1)).reach_later();
                     self.follow(route, branch);
                     self.code.aim_here(not_taken);
                 }
@@ -333,7 +333,7 @@ impl Writer<'_, '_> {
         let (before, rest) =
             bytes.split_at(decoder.get_constant_offsets(&decoded).displacement_offset());
         let after = &rest[4..];
-        self.code.put(before).to_object(at.ip_rel_memory_address(), after.len()).put(after);
+        self.code.put(before).reach_object(at.ip_rel_memory_address(), after.len()).put(after);
     }
 }
 

@@ -266,6 +266,7 @@ fn list_functions(binary: &Binary) -> Vec<Function> {
         let name = code_map.naming(code).map(|naming| naming.symbol);
         let is_cold = name.is_some_and(|name| memchr::memmem::find(name, b".cold").is_some());
         let role = match is_frameless_at(binary, range.start, &mut context) {
+            Some(false) if binary.unwind().is_signal_return(range.start) => Role::Fragment,
             _ if is_cold || range.start != code.start => Role::Fragment,
             Some(false) if name.is_none() || binary.file.header.e_entry == code.start => {
                 Role::Fragment

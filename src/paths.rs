@@ -30,6 +30,28 @@ pub fn is_library_name(file_name: &str, name: &str) -> bool {
         || file_name.contains(".so") && is_start_of(name, file_name)
 }
 
+/// Whether `part` is in the name of the file or of one of its folders, in any case. That is what a
+/// user means if no library has that very name.
+pub fn has_in_name(path: &str, part: &str) -> bool {
+    path.to_lowercase().contains(&part.to_lowercase())
+}
+
+/// Those of `names` that are most like `wanted`, the nearest first.
+pub fn nearest<'n>(names: impl Iterator<Item = &'n str>, wanted: &str) -> Vec<&'n str> {
+    let core = |name: &str| {
+        name.strip_prefix("lib")
+            .unwrap_or(name)
+            .split('.')
+            .next()
+            .unwrap_or_default()
+            .to_lowercase()
+    };
+    let mut names: Vec<_> = names.filter(|name| !name.starts_with('[')).collect();
+    names.sort_by_cached_key(|&name| (strsim::levenshtein(&core(name), &core(wanted)), name));
+    names.dedup();
+    names
+}
+
 /// Whether `path` is a name without a slash, which shells and ld.so search for.
 pub fn is_bare(path: &Path) -> bool {
     !path.as_os_str().as_encoded_bytes().contains(&b'/')

@@ -15,10 +15,6 @@ use crate::model::{
 };
 use crate::paths::base_name;
 
-/// A change of fewer standard deviations than this is noise. Many rows are tested at once, so the
-/// usual two would raise false alarms in every comparison.
-const SIGNIFICANT: f64 = 3.0;
-
 /// If it `is_narrowed`, here or as the sides were made, the totals are those of what is left.
 pub fn diff(old: Profile, new: Profile, narrowing: &Narrowing, is_narrowed: bool) -> Result<Diff> {
     let notes = findings(&old, &new).iter().map(|at| notes::note(at, Vec::new())).collect();
@@ -44,8 +40,7 @@ pub fn diff(old: Profile, new: Profile, narrowing: &Narrowing, is_narrowed: bool
         }
     }
 
-    // A count of samples has a variance as large as itself.
-    let noise = |a: f64, b: f64| SIGNIFICANT * (a * periods[0] + b * periods[1]).sqrt();
+    let noise = |a: f64, b: f64| Diff::noise([a, b], periods);
     let is_noise = |a: f64, b: f64| (b - a).abs() <= noise(a, b);
     let change = |(key, sides): (String, [Option<Figures>; 2])| {
         let [a, b] = sides.map(Option::unwrap_or_default);
@@ -255,7 +250,11 @@ fn figures(side: Aggregated, keys: Keys) -> Vec<(String, Figures)> {
 /// One note of each kind from either side, and what makes the two hard to compare.
 fn findings(old: &Profile, new: &Profile) -> Vec<Finding> {
     let saved = |note: &Note| {
-        Box::new(Finding::Saved { kind: note.kind.clone(), message: note.message.clone() })
+        Box::new(Finding::Saved {
+            kind: note.kind.clone(),
+            message: note.message.clone(),
+            is_minor: note.minor,
+        })
     };
     let mut findings: Vec<_> = new.notes.iter().map(saved).map(Finding::InNewProfile).collect();
     for note in &old.notes {

@@ -20,7 +20,7 @@ pub struct Evidence {
     pub starts_at_entry_points: bool,
     /// At most one for each caller and callee.
     pub links: Vec<Link>,
-    /// Sorted, for listings. They are in terms of code, so no change to the rows concerns them.
+    /// Sorted.
     pub sites: Vec<CountedSite>,
     pub findings: Findings,
     pub has_lines: bool,
@@ -39,6 +39,7 @@ pub struct Stated {
     pub threads: Vec<ThreadTotal>,
     /// By row.
     pub total_waiting: Option<Vec<u64>>,
+    pub line_totals: Vec<Option<Box<[LineSamples]>>>,
 }
 
 impl Evidence {
@@ -200,6 +201,8 @@ pub struct CountedSite {
     pub object: usize,
     /// An address within it.
     pub address: u64,
+    pub caller: FunctionId,
+    pub callee: FunctionId,
     pub count: u64,
 }
 

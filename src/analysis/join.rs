@@ -70,8 +70,13 @@ pub fn rows(mut evidence: Evidence, heads: &[FunctionId]) -> (Evidence, Vec<Func
     for id in evidence.findings.0.iter_mut().flat_map(|(_, ids)| ids) {
         *id = new_ids[*id];
     }
+    evidence.sites.retain(|site| !is_internal(site.caller, site.callee));
+    for site in &mut evidence.sites {
+        (site.caller, site.callee) = (new_ids[site.caller], new_ids[site.callee]);
+    }
     let links = links(moved_links, rows.len());
-    let stated = Stated { graph: None, total_waiting: None, ..evidence.stated };
+    let stated =
+        Stated { graph: None, total_waiting: None, line_totals: Vec::new(), ..evidence.stated };
     (Evidence { rows, links, samples, stated, ..evidence }, new_ids)
 }
 

@@ -16,6 +16,7 @@ mod same_build;
 mod saved;
 mod select;
 mod source;
+mod stacks;
 mod symbolize;
 #[cfg(test)]
 mod tests;
@@ -27,6 +28,7 @@ pub use diff::diff;
 pub use merge::{Detail, Merger};
 pub use options::{Lines, Listings, Names, Narrowing, Options, SourceMap};
 pub use same_build::{check_range, fits_mapping, fits_return_addresses};
+pub use select::matching;
 
 use crate::elf::Binary;
 use crate::error::Result;

@@ -12,6 +12,10 @@ pub struct Options {
     /// Each function's file and line.
     pub locations: bool,
     pub lines: Lines,
+    /// Keeps stacks apart by the lines of all their frames.
+    pub frame_lines: bool,
+    /// The lines of only so many of the hottest functions are wanted.
+    pub hottest_lines: usize,
     pub inlines: bool,
     pub listings: Option<Listings>,
     pub source_map: SourceMap,
@@ -20,14 +24,15 @@ pub struct Options {
     pub merge_clones: bool,
     pub narrowing: Narrowing,
     pub per_process: bool,
+    pub timeline: bool,
 }
 
 impl Options {
     pub fn detail(&self) -> Detail {
-        match (&self.narrowing.seconds, self.per_process) {
-            (Some(_), _) => Detail::Times,
-            (None, true) => Detail::Inputs,
-            (None, false) => Detail::Threads,
+        match (self.narrowing.seconds.is_some() || self.timeline, self.per_process) {
+            (true, _) => Detail::Times,
+            (false, true) => Detail::Inputs,
+            (false, false) => Detail::Threads,
         }
     }
 }

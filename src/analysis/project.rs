@@ -7,15 +7,15 @@ use rustc_hash::FxHashMap;
 
 use super::aggregate::Aggregated;
 use super::evidence::{Findings, Location, Place, Row};
+use super::source::line_totals::FrameLines;
 use super::source::lines::{self, LineTable, Places};
 use super::source::listing;
-use super::{Located, Options, notes};
-use crate::model::{
-    Call, Function, FunctionId, FunctionKind, Note, Profile, SCHEMA, Samples, Stack, StackId, State,
-};
+use super::{Located, Options, notes, stacks};
+use crate::elf::is_system_path;
+use crate::model::{Call, Function, FunctionId, FunctionKind, Note, Profile, SCHEMA, Samples};
 
 /// For each row, its ID in the profile if it is shown.
-type NewIds = [Option<FunctionId>];
+pub type NewIds = [Option<FunctionId>];
 
 pub fn project(mut aggregated: Aggregated, objects: &[Located], options: &Options) -> Profile {
     // The calls have replaced them, and a large profile can use the room.
@@ -31,26 +31,53 @@ pub fn project(mut aggregated: Aggregated, objects: &[Located], options: &Option
     let Aggregated { evidence, graph, by_process, threads, .. } = aggregated;
 
     let mut line_indices = FxHashMap::default();
-    if evidence.has_lines {
-        let places = places(&evidence.samples, &new_ids, functions.len());
-        for (function, places) in functions.iter_mut().zip(&places) {
-            let binary = function.object.and_then(|object| objects.get(object)?.binary());
-            let LineTable { lines, indices } =
-                lines::break_down(places, binary, &evidence.saved_lines, &options.source_map);
-            function.lines = Some(lines.into());
-            line_indices.extend(indices.into_iter().map(|(at, index)| ((function.id, at), index)));
+    let lined = if evidence.has_lines { functions.len() } else { options.hottest_lines };
+    let places =
+        if lined > 0 { places(&evidence.samples, &new_ids, functions.len()) } else { Vec::new() };
+    for (function, places) in functions.iter_mut().zip(&places).take(lined) {
+        let binary = function.object.and_then(|object| objects.get(object)?.binary());
+        // The debug data of the system's libraries is large and compressed.
+        let is_slight = function.self_samples < evidence.header.total_samples / 10;
+        if !evidence.has_lines && is_slight && binary.is_some_and(|at| is_system_path(&at.path)) {
+            continue;
         }
-        if !objects.is_empty() {
-            let total = evidence.header.total_samples;
-            listing::add(&mut functions, &places, &evidence.sites, total, objects, options);
+        let LineTable { lines, indices } =
+            lines::break_down(places, function, binary, &evidence.saved_lines, &options.source_map);
+        function.lines = Some(lines.into());
+        line_indices.extend(indices.into_iter().map(|(at, index)| ((function.id, at), index)));
+    }
+    let source_map = &options.source_map;
+    let mut lines = FrameLines {
+        functions: &functions,
+        ids: &new_ids,
+        objects,
+        source_map,
+        known: FxHashMap::default(),
+    };
+    let (mut stacks, mut call_sites, mut timeline) = (Vec::new(), Vec::new(), None);
+    if evidence.has_stacks {
+        let frame_lines = options.frame_lines.then_some(&mut lines);
+        let positions;
+        (stacks, positions) =
+            stacks::lay_out(&evidence.samples, &new_ids, &line_indices, frame_lines);
+        timeline = options.timeline.then(|| stacks::timeline(&evidence, &positions)).flatten();
+    }
+    if evidence.has_lines && !objects.is_empty() {
+        if evidence.has_stacks {
+            call_sites = lines.call_sites(&evidence.samples, &evidence.sites);
+            let totals = lines.totals(&evidence.samples);
+            functions
+                .iter_mut()
+                .zip(totals)
+                .for_each(|(function, all)| function.line_totals = Some(all));
         }
+        let total = evidence.header.total_samples;
+        listing::add(&mut functions, &places, &evidence.sites, total, objects, options);
     }
 
     let mut calls = calls(graph.calls, &new_ids);
-    let mut stacks = Vec::new();
     // Without stacks, calls keep the order of their file, which sprof's layout shows.
     if evidence.has_stacks {
-        stacks = self::stacks(&evidence.samples, &new_ids, &line_indices);
         calls.sort_unstable_by_key(|call| (call.callee, call.caller));
     }
     let mut findings = evidence.findings;
@@ -77,6 +104,8 @@ pub fn project(mut aggregated: Aggregated, objects: &[Located], options: &Option
         calls,
         notes: worded(findings, &new_ids),
         stacks,
+        call_sites,
+        timeline,
         threads,
         processes: by_process.totals,
     }
@@ -114,6 +143,7 @@ fn functions(aggregated: &mut Aggregated, order: &[FunctionId]) -> Vec<Function>
             source_name: row.source_name,
             stub_for: row.stub_for,
             lines: None,
+            line_totals: evidence.stated.line_totals.get_mut(id.index()).and_then(Option::take),
             per_process: by_process.spreads.get_mut(id.index()).and_then(Option::take),
             listing: None,
         });
@@ -141,36 +171,6 @@ fn calls(calls: Vec<Call>, new_ids: &NewIds) -> Vec<Call> {
         Some(Call { caller, callee: new_ids[call.callee]?, ..call })
     };
     calls.into_iter().filter_map(renumber).collect()
-}
-
-/// The stacks whose innermost row is shown, sorted, with equal ones added up.
-fn stacks(
-    samples: &Samples<Location>,
-    new_ids: &NewIds,
-    line_indices: &FxHashMap<(FunctionId, Place), u32>,
-) -> Vec<Stack> {
-    let mut all = Vec::new();
-    let mut weights: FxHashMap<(StackId, bool), u64> = FxHashMap::default();
-    for sample in &samples.list {
-        *weights.entry((sample.stack, sample.state == State::Waiting)).or_default() +=
-            sample.weight;
-    }
-    for ((stack, waiting), weight) in weights {
-        let frames = samples.stacks.frames(stack).map(|frame| new_ids[frame.row]);
-        let Some(frames) = frames.collect::<Option<Vec<_>>>() else { continue };
-        let line_index = line_indices.get(&(frames[0], samples.stacks.innermost(stack).place));
-        all.push(Stack { frames, samples: weight, line_index: line_index.copied(), waiting });
-    }
-    fn key(stack: &Stack) -> (&[FunctionId], Option<u32>, bool) {
-        (&stack.frames, stack.line_index, stack.waiting)
-    }
-    all.sort_unstable_by(|a, b| key(a).cmp(&key(b)));
-    let equal = all.chunk_by_mut(|a, b| key(a) == key(b));
-    let add_up = |equal: &mut [Stack]| {
-        let samples = equal.iter().map(|stack| stack.samples).sum();
-        Stack { samples, ..take(&mut equal[0]) }
-    };
-    equal.map(add_up).collect()
 }
 
 fn worded(findings: Findings, new_ids: &NewIds) -> Vec<Note> {

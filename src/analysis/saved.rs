@@ -21,8 +21,8 @@ pub fn evidence(profile: Profile) -> Evidence {
     let has_stacks = profile.inclusive == Inclusive::Measured && !profile.stacks.is_empty();
     let (samples, saved_lines) = samples(&profile, has_stacks);
     let mut findings = Findings::default();
-    for Note { kind, message, functions } in profile.notes {
-        findings.add(Finding::Saved { kind, message }, functions);
+    for Note { kind, message, functions, minor } in profile.notes {
+        findings.add(Finding::Saved { kind, message, is_minor: minor }, functions);
     }
     let Profile { functions, calls, .. } = profile;
     Evidence {
@@ -58,6 +58,7 @@ pub fn evidence(profile: Profile) -> Evidence {
             }),
             processes: profile.processes,
             threads: profile.threads,
+            line_totals: functions.iter().map(|function| function.line_totals.clone()).collect(),
             total_waiting: functions
                 .iter()
                 .map(|function| function.total_waiting_samples)

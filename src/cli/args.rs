@@ -86,7 +86,7 @@ pub struct ReportArgs {
     #[arg(short = 'c', long)]
     pub call_pairs: bool,
 
-    /// The kind of report (default: by the extension of -o, else text)
+    /// The kind of report (default: by the extension of -o; else summary on a terminal, and text in a pipe)
     #[arg(long)]
     pub format: Option<Format>,
 
@@ -290,6 +290,10 @@ pub struct DiffArgs {
     #[arg(long, value_name = "PERCENT", value_parser = percentage)]
     pub fail_above_calls: Option<f64>,
 
+    /// Give inlined functions rows of their own
+    #[arg(long)]
+    pub inlines: bool,
+
     /// The kind of report (default: by the extension of -o, else text)
     #[arg(long)]
     pub format: Option<DiffFormat>,
@@ -306,6 +310,10 @@ pub struct DiffArgs {
 pub enum DiffFormat {
     Text,
     Json,
+    /// A page with the table and a differential flame graph
+    Html,
+    /// That graph alone, in SVG
+    Flamegraph,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -1,26 +1,30 @@
 //! The commands that report. Each returns its exit status.
 
+use std::io::{self, IsTerminal};
+use std::mem::take;
 use std::path::Path;
 
-use super::args::{AnnotateArgs, DiffArgs, DiffFormat, ReportArgs};
+use super::args::{AnnotateArgs, ReportArgs};
 use super::console::Console;
-use super::output::Output;
+use super::output::{Output, as_arguments, screen_width};
 use crate::analysis::{self, Lines, Listings};
 use crate::error::{Error, Result};
 use crate::load::{self, Observer, Request};
-use crate::model::{CallsChange, Diff, Growth, Inclusive, TotalChange};
+use crate::model::Inclusive;
+use crate::report::views::{self, SUMMARY_ROWS, Screen};
 use crate::report::{self, Format, Style};
-
-const OVER_THRESHOLD: u8 = 3;
 
 pub fn report(args: ReportArgs, console: &Console) -> Result<u8> {
     let path = args.profile.output.clone();
     let is_sprof =
         std::env::args_os().next().is_some_and(|name| Path::new(&name).ends_with("sprof"));
-    let format = (args.format.or_else(|| Format::of_path(path.as_ref()?))).unwrap_or(if is_sprof {
-        Format::Sprof
-    } else {
-        Format::Text
+    let is_default = !(args.flat_profile || args.graph || args.call_pairs);
+    // These two add tables to the text.
+    let is_plain = is_default && !args.line && !args.per_process;
+    let format = args.format.or_else(|| Format::of_path(path.as_ref()?)).unwrap_or(match () {
+        () if is_sprof => Format::Sprof,
+        () if is_plain && path.is_none() && io::stdout().is_terminal() => Format::Summary,
+        () => Format::Text,
     });
     let source = !args.profile.no_source;
     let mut request = args.profile.into_request();
@@ -31,6 +35,11 @@ pub fn report(args: ReportArgs, console: &Console) -> Result<u8> {
         (_, true) => Lines::WhereKnown,
         _ => Lines::No,
     };
+    request.options.timeline = format == Format::Html;
+    request.options.frame_lines = format == Format::Pprof;
+    if matches!(format, Format::Summary | Format::Html) && request.is_of_job() {
+        request.options.per_process = true;
+    }
     request.options.listings = (format == Format::Html).then_some(Listings {
         pattern: None,
         most: 500,
@@ -45,8 +54,10 @@ pub fn report(args: ReportArgs, console: &Console) -> Result<u8> {
             .advise("Give -o profile.pb.gz, or redirect the output."));
     }
     crate::bytes::prepare_heap();
+    if format.is_view() {
+        return view(request, format, &output, console);
+    }
     let profile = load::load(&request, console)?;
-    let is_default = !(args.flat_profile || args.graph || args.call_pairs);
     let style = Style {
         flat: args.flat_profile || is_default,
         graph: args.graph || is_default,
@@ -70,6 +81,31 @@ pub fn report(args: ReportArgs, console: &Console) -> Result<u8> {
     }
     // The process ends here, and freeing a large profile would only delay that.
     std::mem::forget(profile);
+    Ok(0)
+}
+
+fn view(mut request: Request, format: Format, output: &Output, console: &Console) -> Result<u8> {
+    let options = &mut request.options;
+    options.hottest_lines = if format == Format::Summary { SUMMARY_ROWS } else { 0 };
+    // Narrowing would drop the callers that were counted and never sampled.
+    let patterns =
+        if format == Format::Callers { take(&mut options.narrowing.focus) } else { Vec::new() };
+    let profile = load::load(&request, console)?;
+    console.end_progress();
+    let screen = Screen {
+        width: screen_width(io::stdout()),
+        colour: output.has_colour(),
+        inputs: as_arguments(&request.inputs),
+        focus: analysis::matching(&profile, &patterns)?,
+    };
+    if output.write(|out| views::write(&profile, format, &screen, out))? {
+        match format {
+            Format::Summary => {
+                console.notes_if_verbose(views::notes_not_in_summary(&profile, &screen))
+            }
+            _ => console.notes(&profile.notes),
+        }
+    }
     Ok(0)
 }
 
@@ -106,69 +142,4 @@ pub fn annotate(args: AnnotateArgs, console: &Console) -> Result<u8> {
         console.notes(&profile.notes);
     }
     Ok(0)
-}
-
-pub fn diff(args: DiffArgs, console: &Console) -> Result<u8> {
-    let is_json = match args.format {
-        Some(format) => format == DiffFormat::Json,
-        None => args.output.as_deref().and_then(Format::of_path) == Some(Format::Json),
-    };
-    let paths = [args.old, args.new];
-    let output = Output::new(args.output, &paths)?;
-    let output =
-        if args.format.is_some() { output } else { output.only(&[Format::Text, Format::Json])? };
-    let mut request = args.selection.into_request();
-    let mut narrowing = std::mem::take(&mut request.options.narrowing);
-    // A profile no longer has its threads and times, so they are selected as it is made.
-    request.options.narrowing.threads = std::mem::take(&mut narrowing.threads);
-    request.options.narrowing.seconds = narrowing.seconds.take();
-    let is_narrowed = narrowing.selects_samples() || request.options.narrowing.selects_samples();
-    // As in a JSON report, so that clones fold the same way on both sides.
-    request.options.locations = true;
-    let [old, new] =
-        paths.map(|path| load::load(&Request { inputs: vec![path], ..request.clone() }, console));
-    let diff = analysis::diff(old?, new?, &narrowing, is_narrowed)?;
-    console.end_progress();
-    if args.fail_above_calls.is_some() && diff.calls.is_none() {
-        return Err(Error::new(
-            "--fail-above-calls: one of the two has no calls from `soprof run`",
-        )
-        .advise("Record both with `soprof run --library LIB`."));
-    }
-    let is_read = output.write(|out| match is_json {
-        true => report::write_json(&diff, out),
-        false => report::write_diff(&diff, output.has_colour(), out),
-    })?;
-    if is_read {
-        console.notes(&diff.notes);
-    }
-    // The gate holds even if nobody read to the end, or `| head` would hide a regression.
-    let time = args.fail_above.and_then(|limit| excess_time(&diff, limit, is_narrowed));
-    let calls = args.fail_above_calls.and_then(|limit| excess_calls(diff.calls.as_ref()?, limit));
-    let excesses = Vec::from_iter(time.into_iter().chain(calls));
-    excesses.iter().for_each(|excess| console.remark(excess));
-    Ok(if excesses.is_empty() { 0 } else { OVER_THRESHOLD })
-}
-
-fn excess_time(diff: &Diff, limit: f64, is_narrowed: bool) -> Option<String> {
-    let grew = |change: &&TotalChange| {
-        change.change_percent.is_none_or(|percent| percent > limit) && !change.within_noise
-    };
-    // Work can leave the code that is sampled. Under narrowing, the rest is not the question.
-    let command = diff.command.as_ref().filter(|_| !is_narrowed);
-    let totals = [(diff.what.label(), Some(&diff.sampled)), (Diff::COMMAND_LABEL, command)];
-    let (label, change) =
-        totals.into_iter().find_map(|(label, change)| Some((label, change.filter(grew)?)))?;
-    Some(format!(
-        "{label} grew from {:.3} s to {:.3} s, which is more than {limit}% and beyond noise.",
-        change.old_seconds, change.new_seconds
-    ))
-}
-
-fn excess_calls(calls: &CallsChange, limit: f64) -> Option<String> {
-    let steepest =
-        calls.steepest.iter().map(|(name, growth)| (format!("Calls to {name}"), *growth));
-    let mut all = steepest.chain([("Counted calls".into(), calls.all)]);
-    let (label, Growth { old, new }) = all.find(|(_, growth)| growth.percent() > limit)?;
-    Some(format!("{label} grew from {old} to {new}, which is more than {limit}%."))
 }

@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 
 use anstyle::{AnsiColor, Style};
 
-use super::output::colour_is_allowed;
+use super::output::{colour_is_allowed, screen_width};
 use crate::error::Error;
 use crate::escape::printable;
 use crate::load::Observer;
 use crate::model::Note;
+use crate::report::views::{notes_in_order, wrap};
 
 const REDRAW: Duration = Duration::from_millis(80);
 const BAR: usize = 30;
@@ -41,11 +42,28 @@ impl Console {
         error.advice().iter().for_each(|line| self.line(&format!("  {}", printable(line))));
     }
 
+    /// The gravest first, and the minor ones only if it is verbose.
     pub fn notes(&self, notes: &[Note]) {
-        for note in notes {
-            let label =
-                self.label(&format!("note ({}):", printable(&note.kind)), AnsiColor::Yellow);
-            self.line(&format!("soprof: {label} {}", printable(&note.message)));
+        notes_in_order(notes, self.is_verbose).into_iter().for_each(|note| self.note(note));
+    }
+
+    /// Those that a summary has no room for.
+    pub fn notes_if_verbose(&self, notes: Vec<&Note>) {
+        notes.into_iter().filter(|_| self.is_verbose).for_each(|note| self.note(note));
+    }
+
+    fn note(&self, note: &Note) {
+        let plain = format!("note ({}):", printable(&note.kind));
+        let text = self.wrapped(&format!("soprof: {plain} {}", printable(&note.message)));
+        self.line(&text.replacen(&plain, &self.label(&plain, AnsiColor::Yellow), 1));
+    }
+
+    /// A script gets each message on one line.
+    fn wrapped(&self, text: &str) -> String {
+        if self.is_terminal {
+            wrap(text, screen_width(io::stderr())).join("\n")
+        } else {
+            text.into()
         }
     }
 
@@ -83,7 +101,7 @@ impl Observer for Console {
     }
 
     fn remark(&self, text: &str) {
-        self.line(&format!("soprof: {}", printable(text)));
+        self.line(&self.wrapped(&format!("soprof: {}", printable(text))));
     }
 
     fn progress(&self, done: usize, all: usize) {

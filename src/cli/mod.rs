@@ -2,6 +2,7 @@
 
 mod args;
 mod commands;
+mod compare;
 mod console;
 mod generate;
 mod output;
@@ -27,7 +28,7 @@ pub fn main() -> ExitCode {
         (Some(Command::Run(args)), _) => recording::run(args, &console),
         (Some(Command::Record(args)), _) => recording::record(args, &console),
         (Some(Command::Annotate(args)), _) => commands::annotate(args, &console),
-        (Some(Command::Diff(args)), _) => commands::diff(args, &console),
+        (Some(Command::Diff(args)), _) => compare::diff(args, &console),
         (None, _) => commands::report(cli.report, &console),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {

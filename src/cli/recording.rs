@@ -9,16 +9,17 @@ use clap::error::ErrorKind;
 
 use super::args::{Cli, RecordArgs, RunArgs, SamplerChoice};
 use super::console::Console;
+use super::output::{as_arguments, colour_is_allowed, screen_width};
 use crate::english::count;
 use crate::error::{Error, Result};
 use crate::escape::shell_word;
-use crate::load::{self, DEFAULT_RECORDING, Observer, Request};
-use crate::model::{Clock, FunctionKind, Inclusive, Sampler};
+use crate::load::{self, Observer, Request};
+use crate::model::{Clock, Inclusive, Profile, Sampler};
 use crate::record::{self, Mode, Outcome, Sampling};
-use crate::report;
+use crate::report::views::{self, SUMMARY_ROWS, Screen};
+use crate::report::{self, Format};
 
 const ROWS_AFTER_RECORDING: usize = 5;
-const SUBCOMMANDS: [&str; 4] = ["run", "record", "annotate", "diff"];
 
 pub fn run(args: RunArgs, console: &Console) -> Result<u8> {
     let sampler = match args.sampler {
@@ -40,7 +41,7 @@ pub fn run(args: RunArgs, console: &Console) -> Result<u8> {
         Some(pid) => record::attach(pid, args.duration, &sampling, &args.output)?,
         None => record::record(&args.command, &Mode::Stacks(sampling), &args.output)?,
     };
-    Ok(conclude(outcome, &narrowed_to, console))
+    Ok(conclude(outcome, &narrowed_to, Ending::Summary, console))
 }
 
 pub fn record(args: RecordArgs, console: &Console) -> Result<u8> {
@@ -51,16 +52,40 @@ pub fn record(args: RecordArgs, console: &Console) -> Result<u8> {
         true => (Mode::Stacks(sampling), library),
         false => (Mode::Calls { library: only_library(library)?, loaded_as }, Vec::new()),
     };
-    Ok(conclude(record::record(&command, &mode, &output)?, &narrowed_to, console))
+    Ok(conclude(record::record(&command, &mode, &output)?, &narrowed_to, Ending::TopRows, console))
 }
 
-fn conclude(outcome: Outcome, libraries: &[OsString], console: &Console) -> u8 {
+/// What is shown of a new recording.
+#[derive(Clone, Copy)]
+enum Ending {
+    Summary,
+    TopRows,
+}
+
+fn conclude(outcome: Outcome, libraries: &[OsString], ending: Ending, console: &Console) -> u8 {
     outcome.remarks.iter().for_each(|remark| console.remark(remark));
-    let libraries = libraries.iter().map(|library| library.to_string_lossy().into()).collect();
-    let summary = outcome.part.and_then(|part| match outcome.rank {
+    let mut request = Request::default();
+    request.options.narrowing.libraries =
+        libraries.iter().map(|library| library.to_string_lossy().into()).collect();
+    request.options.hottest_lines = if let Ending::Summary = ending { SUMMARY_ROWS } else { 0 };
+    let summary = outcome.part.and_then(|part| {
         // One table for a job is enough.
-        Some(1..) => Ok(()),
-        _ => summarise(&part, &outcome.top, libraries, outcome.rank.is_some(), console),
+        if let Some(1..) = outcome.rank {
+            return Ok(());
+        }
+        request.inputs.push(part.clone());
+        let profile = load_new(&mut request, console)?;
+        let libraries = request.options.narrowing.libraries.iter();
+        let options: String =
+            libraries.map(|name| format!(" --library {}", shell_word(name))).collect();
+        let inputs = options + &as_arguments(&[outcome.top]);
+        match ending {
+            Ending::Summary => show_summary(&profile, &part, inputs, console),
+            Ending::TopRows => {
+                show_top_rows(&profile, &part, &inputs, outcome.rank.is_some(), console)
+            }
+        }
+        Ok(())
     });
     if let Err(error) = &summary {
         console.error(error);
@@ -77,24 +102,36 @@ fn only_library(mut libraries: Vec<OsString>) -> Result<Option<OsString>> {
     Ok(libraries.pop())
 }
 
-/// The top rows of a new recording, and what to type next.
-fn summarise(
-    part: &Path,
-    folder: &Path,
-    libraries: Vec<String>,
-    is_job: bool,
-    console: &Console,
-) -> Result<()> {
-    let mut request = Request { inputs: vec![part.to_owned()], ..Request::default() };
-    request.options.narrowing.libraries.clone_from(&libraries);
-    let profile = match load::load(&request, console) {
+fn load_new(request: &mut Request, console: &Console) -> Result<Profile> {
+    match load::load(request, console) {
         // The recording is sound even if that library is not in it.
-        Err(error) if !libraries.is_empty() => {
+        Err(error) if !request.options.narrowing.libraries.is_empty() => {
             console.remark(&error.to_string());
-            return summarise(part, folder, Vec::new(), is_job, console);
+            request.options.narrowing.libraries.clear();
+            load::load(request, console)
         }
-        profile => profile?,
+        profile => profile,
+    }
+}
+
+fn has_colour() -> bool {
+    colour_is_allowed() && io::stderr().is_terminal()
+}
+
+/// On stderr, since stdout is the command's.
+fn show_summary(profile: &Profile, part: &Path, inputs: String, console: &Console) {
+    console.remark(&format!("Recorded in {}.", part.display()));
+    let screen = Screen {
+        width: screen_width(io::stderr()),
+        colour: has_colour(),
+        inputs,
+        focus: Vec::new(),
     };
+    let _ = views::write(profile, Format::Summary, &screen, &mut io::stderr());
+    console.notes_if_verbose(views::notes_not_in_summary(profile, &screen));
+}
+
+fn show_top_rows(profile: &Profile, part: &Path, inputs: &str, is_job: bool, console: &Console) {
     let seconds = profile.seconds(profile.total_samples as f64);
     let what = match (profile.inclusive, profile.objects.first()) {
         (Inclusive::Estimated, Some(library)) => format!(" of {}", library.path),
@@ -106,34 +143,12 @@ fn summarise(
         part.display()
     ));
     if !profile.functions.is_empty() {
-        let colour = super::output::colour_is_allowed() && io::stderr().is_terminal();
-        let _ = report::write_top_rows(&profile, ROWS_AFTER_RECORDING, colour, &mut io::stderr());
-    }
-    if let Some(overhead) = profile.functions.iter().find(|row| row.kind == FunctionKind::Overhead)
-    {
-        let percent = profile.percent(overhead.self_samples as f64);
-        console.remark(&format!(
-            "Counting calls took {percent:.1}% of the samples, in the row {}. --no-count spares that.",
-            overhead.name
-        ));
+        let _ =
+            report::write_top_rows(profile, ROWS_AFTER_RECORDING, has_colour(), &mut io::stderr());
     }
     console.notes(&profile.notes);
-    let mut next = String::from("soprof");
-    if is_job {
-        next += " --per-process";
-    }
-    for library in libraries {
-        next += &format!(" --library {}", shell_word(library));
-    }
-    if folder != Path::new(DEFAULT_RECORDING) {
-        // Alone, it could pass for an option or a subcommand.
-        let name = folder.to_string_lossy();
-        let is_keyword = name.starts_with('-') || SUBCOMMANDS.contains(&&*name);
-        next +=
-            &format!(" {}", shell_word(Path::new(if is_keyword { "." } else { "" }).join(folder)));
-    }
+    let next = format!("soprof{}{inputs}", if is_job { " --per-process" } else { "" });
     console.remark(&format!(
         "Next: `{next}` for the whole report, or `{next} -o report.html` to browse it."
     ));
-    Ok(())
 }

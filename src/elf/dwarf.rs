@@ -156,11 +156,7 @@ impl<'a> Dwarf<'a> {
             }
             let entry = cursor.current()?;
             let number = |attribute| entry.attr_value(attribute)?.udata_value();
-            let name = self.linked((unit, entry.offset())).find_map(|(unit, offset)| {
-                let name =
-                    unit.attr_string(unit.entry(offset).ok()?.attr_value(DW_AT_name)?).ok()?;
-                Some(name.to_string_lossy().into_owned())
-            });
+            let name = self.linked((unit, entry.offset())).find_map(name_of);
             if entry.offset() >= offset {
                 scopes.push(name.filter(|_| entry.offset() == offset)?);
                 return Some(scopes.join("::"));
@@ -175,6 +171,11 @@ impl<'a> Dwarf<'a> {
             }));
         }
         None
+    }
+
+    /// The name in the source. For Rust it has the generic arguments, which symbols may lack.
+    pub fn plain_name(&self, address: u64, frame: &SourceFrame) -> Option<String> {
+        self.origins(address, frame).find_map(name_of)
     }
 
     fn origins(&self, address: u64, frame: &SourceFrame) -> impl Iterator<Item = Die<'_, 'a>> {
@@ -227,4 +228,9 @@ fn file_path(unit: UnitRef<Slice>, index: u64) -> Option<String> {
         path.push(&*unit.attr_string(part).ok()?.to_string_lossy());
     }
     path.into_os_string().into_string().ok()
+}
+
+fn name_of((unit, offset): Die) -> Option<String> {
+    let name = unit.attr_string(unit.entry(offset).ok()?.attr_value(DW_AT_name)?).ok()?;
+    Some(name.to_string_lossy().into_owned())
 }

@@ -16,7 +16,7 @@ const MOST_SIBLINGS: usize = 20;
 
 pub fn nothing_given(default: &Path) -> Error {
     Error::file(default, "there is no recording here, and no file was given")
-        .advise("Make one with `soprof record -- COMMAND`, or give a library and its profile.")
+        .advise("Make one with `soprof run -- COMMAND`, or give a library and its profile.")
         .advise("`soprof --help` shows all forms.")
 }
 
@@ -142,7 +142,7 @@ pub fn empty_file(path: &Path, object: Option<&Binary>, has_other_data: bool) ->
                 .advise(match siblings.is_empty() {
                     true => {
                         "Set LD_PRELOAD and CPUPROFILE for the real program alone, or use `soprof \
-                         record --stacks`."
+                         run`."
                     }
                     false => "These files from its child processes are beside it:",
                 })

@@ -27,6 +27,14 @@ pub struct Request {
     pub options: Options,
 }
 
+impl Request {
+    /// Whether it is for the folder of a parallel job.
+    pub fn is_of_job(&self) -> bool {
+        let first = self.inputs.first().map_or(Path::new(DEFAULT_RECORDING), PathBuf::as_path);
+        crate::input::folder::parts(first).is_ok_and(|ranks| ranks.len() > 1)
+    }
+}
+
 /// Hears what happens on the way.
 pub trait Observer {
     /// A file was looked for, with this outcome.
@@ -72,8 +80,8 @@ pub fn load(request: &Request, observer: &dyn Observer) -> Result<Profile> {
     };
     if options.per_process && matches!(&recording.tasks[..], [only] if only.pid.is_none()) {
         observer.remark(&format!(
-            "{} does not tell its processes apart. `soprof record --stacks` does, and so does \
-             one profile for each.",
+            "{} does not tell its processes apart. `soprof run` does, and so does one \
+             profile for each.",
             data[0].path.display()
         ));
     }

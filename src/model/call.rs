@@ -103,3 +103,13 @@ impl From<StoredCall> for Call {
         Self { caller, callee, origin, count, samples, weight, role, line }
     }
 }
+
+/// The part of a call that one line of its caller makes.
+#[derive(Clone, Copy, Debug)]
+pub struct CallSite {
+    pub caller: FunctionId,
+    pub callee: FunctionId,
+    pub line: Option<u32>,
+    pub samples: u64,
+    pub count: Option<u64>,
+}

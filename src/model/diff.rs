@@ -24,6 +24,15 @@ pub struct Diff {
 
 impl Diff {
     pub const COMMAND_LABEL: &str = "The command's CPU time";
+    /// A change of fewer standard deviations than this is noise. Many rows are tested at once, so the
+    /// usual two would raise false alarms in every comparison.
+    const SIGNIFICANT: f64 = 3.0;
+
+    /// The largest change between two times that sampling at these `periods` explains. A count of
+    /// samples has a variance as large as itself.
+    pub fn noise(seconds: [f64; 2], periods: [f64; 2]) -> f64 {
+        Self::SIGNIFICANT * (seconds[0] * periods[0] + seconds[1] * periods[1]).sqrt()
+    }
 }
 
 #[derive(Debug, Serialize)]
@@ -35,6 +44,13 @@ pub struct TotalChange {
     /// The largest change that sampling alone explains.
     pub noise_seconds: f64,
     pub within_noise: bool,
+}
+
+impl TotalChange {
+    /// The smallest change that the two runs could have shown.
+    pub fn noise_percent(&self) -> Option<f64> {
+        (self.old_seconds > 0.0).then(|| 100.0 * self.noise_seconds / self.old_seconds)
+    }
 }
 
 /// These include recursive calls.

@@ -210,6 +210,7 @@ pub enum Finding {
     Saved {
         kind: String,
         message: String,
+        is_minor: bool,
     },
     /// It holds for these among several inputs.
     InFiles {
@@ -280,6 +281,24 @@ impl Finding {
         kind.name()
     }
 
+    /// Whether it touches under 1% of the time.
+    pub fn is_minor(&self) -> bool {
+        match self {
+            Self::CutStacks { share, .. } | Self::Stripped { share, .. } => {
+                share.samples < share.total.div_ceil(100)
+            }
+            // An IFUNC's resolver runs once, before the program does.
+            Self::NotCounted { failures, skipped } => {
+                failures.is_empty() && skipped.iter().all(|(why, _)| *why == Skip::RunsEarly)
+            }
+            Self::Saved { is_minor, .. } => *is_minor,
+            Self::InFiles { finding, .. }
+            | Self::InOldProfile(finding)
+            | Self::InNewProfile(finding) => finding.is_minor(),
+            _ => false,
+        }
+    }
+
     pub fn is(&self, kind: NoteKind) -> bool {
         self.kind() == kind.name()
     }
@@ -321,6 +340,37 @@ pub enum NoteKind {
 }
 
 impl NoteKind {
+    /// From those that can make a report wrong, by those that leave time out, to those that leave
+    /// detail out. The rest come after them.
+    const GRAVEST_FIRST: [Self; 18] = {
+        use NoteKind::*;
+        [
+            StaleProfile,
+            NoSamples,
+            UnlikeProfiles,
+            MissingObject,
+            Truncated,
+            LoadedTwice,
+            RepeatedRuns,
+            ArcTableFull,
+            BinNearWrap,
+            ForkedChild,
+            UnsampledTime,
+            TimeOutside,
+            LostSamples,
+            FewSamples,
+            CutStacks,
+            PartialTotals,
+            UnknownCode,
+            NotCounted,
+        ]
+    };
+
+    /// The lower, the graver.
+    pub fn rank(name: &str) -> usize {
+        Self::GRAVEST_FIRST.iter().position(|kind| kind.name() == name).unwrap_or(usize::MAX)
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::ArcTableFull => "arc-table-full",

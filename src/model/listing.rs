@@ -22,6 +22,9 @@ pub struct SourceFile {
 pub struct SourceRow {
     pub line: u32,
     pub samples: u64,
+    /// With all that it calls or inlines, for the function's own lines where there are stacks.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub total: Option<u64>,
     /// The counted calls that it makes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub calls: Option<u64>,

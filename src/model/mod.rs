@@ -9,8 +9,9 @@ mod listing;
 mod profile;
 mod recording;
 mod samples;
+mod timeline;
 
-pub use call::{Call, CallRole, Origin};
+pub use call::{Call, CallRole, CallSite, Origin};
 pub use diff::{CallsChange, Change, Diff, Figures, Growth, Presence, SampledTime, TotalChange};
 pub use exact_counts::{Coverage, ExactArc, ExactCounts, Moved, Skip, Spot, Way};
 pub use finding::{Examples, Finding, NoteKind, Rerun, Share, Shortfall, UnknownCause, Unlikeness};
@@ -25,3 +26,4 @@ pub use recording::{
     Obstacles, RecordedObject, Recording, Region, Scope, Task,
 };
 pub use samples::{Sample, SampleKey, Samples, StackId, StackTree, State};
+pub use timeline::{Moment, Timeline};

@@ -5,7 +5,7 @@ use std::ops::{Index, IndexMut};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Call, Listing};
+use super::{Call, CallSite, Listing, Timeline};
 use crate::english::percent;
 use crate::escape::printable;
 use crate::paths::base_name;
@@ -52,6 +52,11 @@ pub struct Profile {
     pub notes: Vec<Note>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) stacks: Vec<Stack>,
+    /// With lines and stacks, sorted by caller and callee.
+    #[serde(skip)]
+    pub(crate) call_sites: Vec<CallSite>,
+    #[serde(skip)]
+    pub(crate) timeline: Option<Box<Timeline>>,
     /// Where the recorder tells them apart. Most samples first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) threads: Vec<ThreadTotal>,
@@ -75,6 +80,14 @@ impl Profile {
     /// The file name of the object that `function` lies in.
     pub(crate) fn object_name(&self, function: &Function) -> &str {
         function.object.map_or("", |object| base_name(&self.objects[object].path))
+    }
+
+    pub(crate) fn sites_of(&self, call: &Call) -> &[CallSite] {
+        let pair = |site: &CallSite| (Some(site.caller), site.callee);
+        let first = self.call_sites.partition_point(|site| pair(site) < (call.caller, call.callee));
+        let length = self.call_sites[first..]
+            .partition_point(|site| pair(site) == (call.caller, call.callee));
+        &self.call_sites[first..][..length]
     }
 
     pub(crate) fn ids(&self) -> impl DoubleEndedIterator<Item = FunctionId> + use<> {
@@ -106,7 +119,7 @@ impl Source {
             Self::Gmon => "gmon.out data",
             Self::Gperftools => "gperftools data",
             Self::Stacks => "sampled stacks",
-            Self::Run => "data from `soprof run`",
+            Self::Run => "soprof run data",
         }
     }
 }
@@ -261,6 +274,9 @@ pub struct Function {
     pub(crate) stub_for: Option<Box<str>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) lines: Option<Box<[LineSamples]>>,
+    /// With stacks: its own lines, each with all that it calls or inlines.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) line_totals: Option<Box<[LineSamples]>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) per_process: Option<Box<Spread>>,
     #[serde(skip)]
@@ -323,6 +339,9 @@ pub struct Note {
     /// The rows that it concerns.
     #[serde(default)]
     pub functions: Vec<FunctionId>,
+    /// It touches under 1% of the time.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) minor: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -335,6 +354,9 @@ pub struct Stack {
     pub line_index: Option<u32>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub waiting: bool,
+    /// For the exports that have room for it: each frame's own line.
+    #[serde(skip)]
+    pub frame_lines: Vec<Option<u32>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -373,4 +395,7 @@ pub struct Spread {
     pub max: u64,
     /// The name of the process that had `max`.
     pub worst: String,
+    /// With stacks: the same for its total.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub total: Option<Box<Spread>>,
 }

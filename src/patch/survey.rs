@@ -131,7 +131,9 @@ impl<'b, 'a> Survey<'b, 'a> {
         let (mut is_sound, mut can_run_on) = (true, false);
         let mut decoder = Decoder::with_ip(64, file.bytes_in(range.clone()), range.start, 0);
         let mut at = Instruction::default();
-        while decoder.can_decode() {
+        // mold fills the room after a symbol without a size with zeros.
+        let is_padding = |from: u64| file.bytes_in(from..range.end).iter().all(|&byte| byte == 0);
+        while decoder.can_decode() && !(ends_flow(&at) && is_padding(decoder.ip())) {
             decoder.decode_out(&mut at);
             is_sound &= !at.is_invalid();
             if !is_filler(&at) {

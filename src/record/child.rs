@@ -34,6 +34,8 @@ pub struct Child {
     failure: PipeReader,
     /// The signal that is to stop soprof once the command has stopped.
     stop: Option<Signal>,
+    /// Of the children of a shell that became soprof by `exec`.
+    earlier_cpu: CpuTime,
 }
 
 impl Child {
@@ -63,7 +65,8 @@ impl Child {
                 // If whoever started us ignores it, the kernel would keep no exit status.
                 signal(Signal::SIGCHLD, SigHandler::SigDfl)?;
                 let path = program.path.clone();
-                return Ok(Self { pid, path, signals, probe, gate, failure, stop: None });
+                let (stop, earlier_cpu) = (None, cpu_of_children().unwrap_or_default());
+                return Ok(Self { pid, path, signals, probe, gate, failure, stop, earlier_cpu });
             }
             drop(gate);
             if far_gate.read_exact(&mut [0]).is_ok() {
@@ -125,10 +128,15 @@ impl Child {
 
     /// Once it has ended.
     pub fn cpu_time(&self) -> Option<CpuTime> {
-        let seconds = |time: TimeVal| time.num_microseconds() as f64 / 1e6;
-        let usage = getrusage(UsageWho::RUSAGE_CHILDREN).ok()?;
-        Some(CpuTime { user: seconds(usage.user_time()), system: seconds(usage.system_time()) })
+        let (all, earlier) = (cpu_of_children()?, self.earlier_cpu);
+        Some(CpuTime { user: all.user - earlier.user, system: all.system - earlier.system })
     }
+}
+
+fn cpu_of_children() -> Option<CpuTime> {
+    let seconds = |time: TimeVal| time.num_microseconds() as f64 / 1e6;
+    let usage = getrusage(UsageWho::RUSAGE_CHILDREN).ok()?;
+    Some(CpuTime { user: seconds(usage.user_time()), system: seconds(usage.system_time()) })
 }
 
 fn cannot_run(path: &Path, error: &io::Error) -> Error {

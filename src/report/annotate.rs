@@ -48,7 +48,11 @@ fn write_function(
     let most_calls = lines.chain(listing.instructions.iter().map(|row| row.calls)).flatten().max();
     // The column is there only if some call was counted.
     let width = most_calls.map_or(0, |most| most.to_string().len().max(5) + 2);
-    let heading = format!(" samples       %{:>width$}", if width > 0 { "calls" } else { "" });
+    let calls_heading = format!("{:>width$}", if width > 0 { "calls" } else { "" });
+    // So is that of totals, only if some line has more than its own samples.
+    let mut rows = listing.files.iter().flat_map(|file| &file.rows);
+    let total_width = if rows.any(|row| row.total > Some(row.samples)) { 16 } else { 0 };
+    let total_heading = &"   total       %"[..total_width];
     let calls = |calls: Option<u64>| {
         format!("{:>width$}", calls.map(|at| at.to_string()).unwrap_or_default())
     };
@@ -57,19 +61,31 @@ fn write_function(
     }
     for file in &listing.files {
         out.end()?;
-        out.style(DIM).text(&heading).text("    line  ").line(&printable(&file.path))?;
+        out.style(DIM)
+            .text(" samples       %")
+            .text(total_heading)
+            .text(&calls_heading)
+            .text("    line  ")
+            .line(&printable(&file.path))?;
         let mut previous = None;
         for row in &file.rows {
             if previous.replace(row.line).is_some_and(|previous| previous + 1 < row.line) {
-                out.style(DIM).spaces(21 + width).line("...")?;
+                out.style(DIM).spaces(21 + total_width + width).line("...")?;
             }
-            figures(out, profile, row.samples).text(&calls(row.calls)).number(row.line.into(), 8);
+            figures(out, profile, row.samples);
+            if total_width > 0 {
+                figures(out, profile, row.total.unwrap_or(0));
+            }
+            out.text(&calls(row.calls)).number(row.line.into(), 8);
             out.text(if row.text.is_empty() { "" } else { "  " }).line(&printable(&row.text))?;
         }
     }
     if !listing.instructions.is_empty() {
         out.end()?;
-        out.style(DIM).text(&heading).line(" address  instruction")?;
+        out.style(DIM)
+            .text(" samples       %")
+            .text(&calls_heading)
+            .line(" address  instruction")?;
     }
     for row in &listing.instructions {
         match row.shares_bin && row.samples == 0 {

@@ -50,16 +50,22 @@ pub struct CallPath {
     /// An index into the innermost function's lines.
     pub line: Option<u32>,
     pub samples: u64,
+    /// Where known: each function's own line, innermost first.
+    pub frame_lines: Vec<Option<u32>>,
+    /// Its index in the profile's stacks, unless it is an estimate.
+    pub stack: Option<usize>,
 }
 
 /// The stacks in order, so that those with the same outer frames are neighbours.
 pub fn of(profile: &Profile) -> Vec<CallPath> {
-    let real = profile.stacks.iter().map(|stack| CallPath {
+    let real = profile.stacks.iter().enumerate().map(|(index, stack)| CallPath {
+        stack: Some(index),
         frames: (stack.frames.iter().rev().map(|&id| Step::Function(id)))
             .chain(stack.waiting.then_some(Step::Waiting))
             .collect(),
         line: stack.line_index,
         samples: stack.samples,
+        frame_lines: stack.frame_lines.clone(),
     });
     let mut stacks = if profile.stacks.is_empty() { estimate(profile) } else { real.collect() };
     stacks.sort_unstable();
@@ -99,7 +105,16 @@ fn estimate(profile: &Profile) -> Vec<CallPath> {
             }
         }
     }
-    stacks.into_iter().map(|((frames, line), samples)| CallPath { frames, line, samples }).collect()
+    stacks
+        .into_iter()
+        .map(|((frames, line), samples)| CallPath {
+            frames,
+            line,
+            samples,
+            frame_lines: Vec::new(),
+            stack: None,
+        })
+        .collect()
 }
 
 /// What has callers to share its time: the function, or its cycle.

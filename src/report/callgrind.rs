@@ -99,17 +99,27 @@ impl<'p, W: Write> Writer<'p, W> {
             return Ok(());
         }
         let callee = &self.profile.functions[call.callee];
-        self.position("c", Some(callee))?;
-        // Readers would take the cost of `calls=0` for the caller's own, and that of recursion
-        // twice.
-        let cost = if call.is_recursive() { 0 } else { self.cost(call.samples) };
-        writeln!(
-            self.out,
-            "calls={} {}",
-            call.count.unwrap_or(1).max(1),
-            callee.line.unwrap_or(0)
-        )?;
-        writeln!(self.out, "{} {cost}", call.line.or(caller_line).unwrap_or(0))
+        let sites = self.profile.sites_of(call);
+        let mut parts: Vec<_> =
+            sites.iter().map(|at| (at.line, at.samples as f64, at.count)).collect();
+        // Sites tell the lines apart only if their figures are the whole call's.
+        let is_whole = sites.iter().map(|at| at.samples as f64).sum::<f64>() == call.samples
+            && sites.iter().all(|at| at.count.is_some() == call.count.is_some());
+        if parts.is_empty() || !is_whole {
+            parts = vec![(call.line, call.samples, call.count)];
+        }
+        for (line, samples, count) in parts {
+            let line = line.or(call.line).or(caller_line).unwrap_or(0);
+            // callgrind_annotate shows the calls only of a line that has a cost of its own.
+            writeln!(self.out, "{line} 0")?;
+            self.position("c", Some(callee))?;
+            // Readers would take the cost of `calls=0` for the caller's own, and that of recursion
+            // twice.
+            let cost = if call.is_recursive() { 0 } else { self.cost(samples) };
+            writeln!(self.out, "calls={} {}", count.unwrap_or(1).max(1), callee.line.unwrap_or(0))?;
+            writeln!(self.out, "{line} {cost}")?;
+        }
+        Ok(())
     }
 
     fn own_costs(&mut self, function: &'p Function) -> io::Result<()> {

@@ -9,60 +9,98 @@ use crate::english::count;
 use crate::escape::printable;
 use crate::model::{CallsChange, Change, Diff, Growth, Presence, TotalChange};
 
-pub fn write(diff: &Diff, colour: bool, out: &mut dyn Write) -> io::Result<()> {
+/// Even within noise, so many of the largest changes are shown.
+const LEAST_ROWS: usize = 5;
+const MOST_ROWS: usize = 50;
+
+/// A person gets only the rows that changed. A script gets all.
+pub fn write(
+    diff: &Diff,
+    colour: bool,
+    is_for_person: bool,
+    out: &mut dyn Write,
+) -> io::Result<()> {
     let mut out = Columns::new(out, colour);
-    total(&mut out, diff.what.label(), &diff.sampled)?;
-    if let Some(command) = &diff.command {
-        total(&mut out, Diff::COMMAND_LABEL, command)?;
+    totals(diff).iter().try_for_each(|line| out.style(BOLD).line(line))?;
+    if let Some(percent) = diff.sampled.noise_percent().filter(|_| is_for_person) {
+        out.line(&format!("These runs can show a change in total time of {percent:.1}% or more."))?;
     }
-    if let Some(CallsChange { all, .. }) = &diff.calls {
-        let (Growth { old, new }, by) = (*all, i128::from(all.new) - i128::from(all.old));
-        out.style(BOLD)
-            .line(&format!("Counted calls: {old} -> {new} ({by:+}, {:+.1}%)", all.percent()))?;
-    }
+    let (rows, folded) = if is_for_person {
+        changed_rows(diff, MOST_ROWS)
+    } else {
+        (diff.functions.iter().collect(), 0)
+    };
     out.end()?;
     out.line("------- self seconds -------  ------- total seconds ------  ------- calls -------")?;
     out.line(
         "     old      new    change        old      new    change          new     change  name",
     )?;
-    for change in &diff.functions {
+    for change in rows {
         out.style(style(change));
         let (old, new) = (change.old, change.new);
         seconds(&mut out, old.self_seconds, new.self_seconds, change.self_within_noise);
         seconds(&mut out, old.total_seconds, new.total_seconds, change.total_within_noise);
         let calls = new.calls.map(|calls| calls.to_string()).unwrap_or_default();
-        let calls_change = change
-            .calls_change
-            .filter(|&by| by != 0)
-            .map(|by| format!("{by:+}"))
-            .unwrap_or_default();
-        out.text(&format!("{calls:>10} {calls_change:>10}  ")).text(&printable(&change.name));
-        out.line(match change.status {
-            Presence::Both => "",
-            Presence::New => "  (new)",
-            Presence::Vanished => "  (vanished)",
-        })?;
+        out.text(&format!("{calls:>10} {:>10}  ", calls_change(change)));
+        out.text(&printable(&change.name)).line(presence(change))?;
     }
-    if diff.omitted_functions > 0 {
-        out.line(&format!(
-            "Left out: {} that changed less.",
-            count(diff.omitted_functions as u64, "function")
-        ))?;
-    }
+    left_out(diff, folded).iter().try_for_each(|sentence| out.line(sentence))?;
     out.end()?;
     out.line(" ~  within sampling noise: less than three standard deviations")?;
     out.flush()
 }
 
-fn total(out: &mut Columns, label: &str, change: &TotalChange) -> io::Result<()> {
+/// At `most` so many, and the number of the others.
+pub fn changed_rows(diff: &Diff, most: usize) -> (Vec<&Change>, usize) {
+    let is_shown = |&(position, row): &(usize, &Change)| {
+        let is_noise = row.self_within_noise && row.total_within_noise;
+        !is_noise
+            || row.calls_change.is_some_and(|by| by != 0)
+            || position < LEAST_ROWS && row.self_change_seconds != 0.0
+    };
+    let rows: Vec<_> =
+        diff.functions.iter().enumerate().filter(is_shown).map(|(_, row)| row).take(most).collect();
+    let others = diff.functions.len() - rows.len();
+    (rows, others)
+}
+
+pub fn left_out(diff: &Diff, folded: usize) -> Option<String> {
+    let functions = (diff.omitted_functions + folded) as u64;
+    let how = if folded > 0 { "changed less or not at all" } else { "changed less" };
+    (functions > 0).then(|| format!("Left out: {} that {how}.", count(functions, "function")))
+}
+
+pub fn calls_change(change: &Change) -> String {
+    change.calls_change.filter(|&by| by != 0).map(|by| format!("{by:+}")).unwrap_or_default()
+}
+
+pub fn presence(change: &Change) -> &'static str {
+    match change.status {
+        Presence::Both => "",
+        Presence::New => "  (new)",
+        Presence::Vanished => "  (vanished)",
+    }
+}
+
+/// A line for each. That of the sampled time comes first.
+pub fn totals(diff: &Diff) -> Vec<String> {
+    let command = diff.command.as_ref().map(|command| total(Diff::COMMAND_LABEL, command));
+    let calls = diff.calls.as_ref().map(|CallsChange { all, .. }| {
+        let (Growth { old, new }, by) = (*all, i128::from(all.new) - i128::from(all.old));
+        format!("Counted calls: {old} -> {new} ({by:+}, {:+.1}%)", all.percent())
+    });
+    [total(diff.what.label(), &diff.sampled)].into_iter().chain(command).chain(calls).collect()
+}
+
+fn total(label: &str, change: &TotalChange) -> String {
     let &TotalChange { old_seconds: old, new_seconds: new, noise_seconds: noise, .. } = change;
     let percent = change.change_percent.map(|by| format!(", {by:+.1}%")).unwrap_or_default();
     let verdict = if change.within_noise { "within" } else { "beyond" };
-    out.style(BOLD).line(&format!(
+    format!(
         "{label}: {old:.3} s -> {new:.3} s ({:+.3} s{percent}), {verdict} the sampling noise of \
          ±{noise:.3} s",
         new - old
-    ))
+    )
 }
 
 fn seconds(out: &mut Columns, old: f64, new: f64, is_noise: bool) {

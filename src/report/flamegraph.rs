@@ -1,99 +1,147 @@
 //! A flame graph as a standalone SVG. It has no script, so it is safe to embed anywhere.
 //! Callers are on top, so that a deep graph opens at its wide end.
 
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 
-use super::{decimals, flame_tree, how_totals_are_known, markup, omission, shorten, title};
+use super::flame_tree::{self, FlameBox, Folded};
+use super::{decimals, how_totals_are_known, markup, omission, shorten, title};
 use crate::english::count;
 use crate::model::{FunctionKind, Profile};
 
+pub const XML_HEADER: &str = r#"<?xml version="1.0" encoding="UTF-8"?>"#;
+pub const GREY: &str = "#c9ced6";
 const WIDTH: f64 = 1200.0;
 const MARGIN: f64 = 12.0;
 const ROW: usize = 18;
 const CHARACTER: f64 = 7.25;
-/// A box narrower than this could not be seen. Its samples stay in its caller's.
-const NARROWEST: f64 = 0.1;
+/// A box narrower than this could not be seen.
+const NARROWEST: f64 = 0.5;
+const MOST_BYTES: usize = 950_000;
+const LONGEST_NAME: usize = 200;
+
+pub struct Look {
+    pub name: String,
+    /// For its tooltip.
+    pub figures: String,
+    pub fill: String,
+}
 
 pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     let shown = profile.total_samples - profile.omitted_samples;
-    let scale = (WIDTH - 2.0 * MARGIN) / shown.max(1) as f64;
-    let mut boxes = flame_tree::boxes(profile);
-    boxes.retain(|flame| flame.samples as f64 * scale >= NARROWEST);
-    let seconds =
-        |samples: u64| format!("{:.*} s", decimals(profile), profile.seconds(samples as f64));
-    let summary = format!(
-        "{} in {}. {}",
-        seconds(shown),
-        count(shown, "sample"),
-        how_totals_are_known(profile)
-    );
+    let seconds = format!("{:.*} s", decimals(profile), profile.seconds(shown as f64));
+    let summary =
+        format!("{seconds} in {}. {}", count(shown, "sample"), how_totals_are_known(profile));
     let remarks: Vec<_> = [summary].into_iter().chain(omission(profile)).collect();
-    let rows = boxes.iter().map(|flame| flame.depth + 2).max().unwrap_or(1);
-    let top = 42 + ROW * remarks.len();
-    let height = top + ROW * rows + 12;
+    let (boxes, _) = flame_tree::of(profile);
+    let figures =
+        |samples| format!("{}, {:.2}%", count(samples, "sample"), profile.percent(samples as f64));
+    let look = |index: usize| {
+        use FunctionKind::{Omitted, Overhead, Unknown};
+        let FlameBox { frame, samples, .. } = boxes[index];
+        let (name, kind) =
+            (frame.label(profile), frame.function().map(|id| profile.functions[id].kind));
+        let is_plain = matches!(kind, None | Some(Unknown | Omitted | Overhead));
+        Look {
+            fill: if is_plain { GREY.into() } else { warm(&name) },
+            name: name.into(),
+            figures: figures(samples),
+        }
+    };
+    let picture =
+        Picture { title: &title(profile), remarks: &remarks, look: &look, figures: &figures };
+    writeln!(out, "{XML_HEADER}")?;
+    out.write_all(&picture.draw(&boxes)?)
+}
 
-    let mut out = BufWriter::new(out);
-    writeln!(out, r#"<?xml version="1.0" encoding="UTF-8"?>"#)?;
-    writeln!(
-        out,
-        r#"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" font-family="ui-monospace, DejaVu Sans Mono, Menlo, Consolas, monospace" font-size="12">"#
-    )?;
-    writeln!(out, r#"<rect width="100%" height="100%" fill="white"/>"#)?;
-    writeln!(
-        out,
-        r#"<text x="{MARGIN}" y="26" font-size="17" font-weight="bold">{}</text>"#,
-        markup(&shorten(&title(profile), 110))
-    )?;
-    for (row, remark) in remarks.iter().enumerate() {
+pub struct Picture<'p> {
+    pub title: &'p str,
+    pub remarks: &'p [String],
+    /// By the index of a box.
+    pub look: &'p dyn Fn(usize) -> Look,
+    /// For boxes that are no one frame.
+    pub figures: &'p dyn Fn(u64) -> String,
+}
+
+impl Picture<'_> {
+    /// It folds more and more until the file is small.
+    pub fn draw<F>(&self, boxes: &[FlameBox<F>]) -> io::Result<Vec<u8>> {
+        let all: u64 = boxes.iter().filter(|at| at.depth == 0).map(|at| at.samples).sum();
+        let scale = (WIDTH - 2.0 * MARGIN) / all.max(1) as f64;
+        let mut least = (NARROWEST / scale).ceil() as u64;
+        loop {
+            let mut folded = flame_tree::fold(boxes, least);
+            folded.retain(|flame| flame.samples as f64 * scale >= NARROWEST);
+            let svg = self.draw_folded(&folded, all, scale)?;
+            if svg.len() <= MOST_BYTES || least > all / 20 {
+                return Ok(svg);
+            }
+            least += least.div_ceil(2);
+        }
+    }
+
+    fn draw_folded(&self, boxes: &[FlameBox<Folded>], all: u64, scale: f64) -> io::Result<Vec<u8>> {
+        let (mut out, remarks) = (Vec::new(), self.remarks);
+        let rows = boxes.iter().map(|flame| flame.depth + 2).max().unwrap_or(1);
+        let top = 42 + ROW * remarks.len();
+        let height = top + ROW * rows + 12;
         writeln!(
             out,
-            r#"<text x="{MARGIN}" y="{}" fill="dimgray">{}</text>"#,
-            46 + ROW * row,
-            markup(remark)
+            r#"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" font-family="ui-monospace, DejaVu Sans Mono, Menlo, Consolas, monospace" font-size="12">"#
         )?;
-    }
-    let mut draw = |name: &str, fill: &str, row: usize, offset: u64, samples: u64| {
-        let (x, y, width) =
-            (MARGIN + offset as f64 * scale, top + ROW * row, samples as f64 * scale);
-        let tip = format!(
-            "{name} ({}, {:.2}%)",
-            count(samples, "sample"),
-            profile.percent(samples as f64)
-        );
-        write!(out, "<g><title>{}</title>", markup(&tip))?;
-        let gap = if width > 3.0 { 1.0 } else { 0.0 };
-        write!(
+        writeln!(out, r#"<rect width="100%" height="100%" fill="white"/>"#)?;
+        writeln!(
             out,
-            r#"<rect x="{x:.2}" y="{y}" width="{:.2}" height="{}" rx="2" fill="{fill}"/>"#,
-            width - gap,
-            ROW - 1
+            r#"<text x="{MARGIN}" y="26" font-size="17" font-weight="bold">{}</text>"#,
+            markup(&shorten(self.title, 110))
         )?;
-        if let fitting @ 3.. = ((width - 6.0) / CHARACTER) as usize {
-            write!(
+        for (row, remark) in remarks.iter().enumerate() {
+            writeln!(
                 out,
-                r#"<text x="{:.2}" y="{}">{}</text>"#,
-                x + 3.0,
-                y + 13,
-                markup(&shorten(name, fitting))
+                r#"<text x="{MARGIN}" y="{}" fill="dimgray">{}</text>"#,
+                46 + ROW * row,
+                markup(remark)
             )?;
         }
-        writeln!(out, "</g>")
-    };
-    draw("all", "#dcdfe4", 0, 0, shown)?;
-    for flame in boxes {
-        let name = flame.frame.label(profile);
-        let kind = flame.frame.function().map(|id| profile.functions[id].kind);
-        let fill = if kind.is_none_or(|kind| {
-            matches!(kind, FunctionKind::Unknown | FunctionKind::Omitted | FunctionKind::Overhead)
-        }) {
-            "#c9ced6".into()
-        } else {
-            warm(&name)
+        let mut draw =
+            |Look { name, figures, fill }: Look, row: usize, offset: u64, samples: u64| {
+                let (x, y, width) =
+                    (MARGIN + offset as f64 * scale, top + ROW * row, samples as f64 * scale);
+                let tip = format!("{} ({figures})", shorten(&name, LONGEST_NAME));
+                write!(out, "<g><title>{}</title>", markup(&tip))?;
+                let gap = if width > 3.0 { 1.0 } else { 0.0 };
+                write!(
+                    out,
+                    r#"<rect x="{x:.2}" y="{y}" width="{:.2}" height="{}" rx="2" fill="{fill}"/>"#,
+                    width - gap,
+                    ROW - 1
+                )?;
+                if let fitting @ 3.. = ((width - 6.0) / CHARACTER) as usize {
+                    write!(
+                        out,
+                        r#"<text x="{:.2}" y="{}">{}</text>"#,
+                        x + 3.0,
+                        y + 13,
+                        markup(&shorten(&name, fitting))
+                    )?;
+                }
+                writeln!(out, "</g>")
+            };
+        let plain = |name, fill: &str, samples| Look {
+            name,
+            figures: (self.figures)(samples),
+            fill: fill.into(),
         };
-        draw(&name, &fill, flame.depth + 1, flame.offset, flame.samples)?;
+        draw(plain("all".into(), "#dcdfe4", all), 0, 0, all)?;
+        for &FlameBox { frame, depth, offset, samples } in boxes {
+            let look = match frame {
+                Folded::Kept(index) => (self.look)(index),
+                Folded::Thin { boxes } => plain(format!("{boxes} too thin to draw"), GREY, samples),
+            };
+            draw(look, depth + 1, offset, samples)?;
+        }
+        writeln!(out, "</svg>")?;
+        Ok(out)
     }
-    writeln!(out, "</svg>")?;
-    out.flush()
 }
 
 /// A colour that only tells neighbours apart, and is the same for a name in every graph.

@@ -8,6 +8,7 @@ mod callgrind;
 mod columns;
 mod csv;
 mod diff;
+pub mod diff_picture;
 mod dot;
 mod flame_tree;
 mod flamegraph;
@@ -19,6 +20,7 @@ mod pprof;
 mod pprof_proto;
 mod sprof;
 mod text;
+pub mod views;
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -58,6 +60,12 @@ pub enum Format {
     Callgrind,
     /// An interactive page in one file
     Html,
+    /// The answer on one screen
+    Summary,
+    /// The call tree, from the top down
+    Tree,
+    /// Who calls the functions of --focus, and what they call
+    Callers,
 }
 
 impl Format {
@@ -87,7 +95,11 @@ impl Format {
     }
 
     pub(crate) fn shows_lines(self) -> bool {
-        matches!(self, Self::Pprof | Self::Callgrind | Self::Html)
+        matches!(self, Self::Pprof | Self::Callgrind | Self::Html | Self::Callers)
+    }
+
+    pub(crate) fn is_view(self) -> bool {
+        matches!(self, Self::Summary | Self::Tree | Self::Callers)
     }
 }
 
@@ -133,6 +145,9 @@ pub fn write(
         Format::Pprof => pprof::write(profile, out),
         Format::Callgrind => callgrind::write(profile, out),
         Format::Html => html::write(profile, style, out),
+        Format::Summary | Format::Tree | Format::Callers => {
+            views::write(profile, format, &views::Screen::default(), out)
+        }
     }
 }
 

@@ -77,13 +77,15 @@ impl<'p> Builder<'p> {
             }
             let mut location_id = Vec::new();
             let mut callee: Option<Step> = None;
-            for &frame in stack.frames.iter().rev() {
+            for (depth, &frame) in stack.frames.iter().rev().enumerate() {
+                let own_line = stack.frame_lines.get(depth).copied().flatten();
                 let function = frame.function().map(|id| &source.functions[id]);
                 let own_file = function.and_then(|function| function.file.as_deref());
                 let (file, line) = match callee.replace(frame) {
                     Some(callee) => (
                         own_file,
-                        call_lines.get(&(frame.function(), callee.function())).copied().flatten(),
+                        own_line
+                            .or_else(|| *call_lines.get(&(frame.function(), callee.function()))?),
                     ),
                     None => (function.zip(stack.line))
                         .and_then(|(function, line)| function.lines.as_ref()?.get(line as usize))
@@ -92,6 +94,10 @@ impl<'p> Builder<'p> {
                         }),
                 };
                 location_id.push(self.location(frame, file, line));
+                // The sample is in inlined code, and counts for the line that inlined it too.
+                if own_line.is_some() && (file, line) != (own_file, own_line) {
+                    location_id.push(self.location(frame, own_file, own_line));
+                }
             }
             let samples = stack.samples as i64;
             self.proto.sample.push(proto::Sample {

@@ -80,6 +80,53 @@ try {
   assert.equal(await page.locator("#columns").getByText("Calls").count(), 0);
   assert.match(await page.locator("#objects").textContent(), /libshares\.so/);
 
+  // The hottest line of source is on the first screen, and Back undoes a step.
+  await open("sample.html");
+  const hottest = await page.locator("#detail .hottest").boundingBox();
+  assert.ok(hottest.y > 0 && hottest.y + hottest.height < 900);
+  await flame("smp_warm").click();
+  await page.locator("#rows .name", { hasText: "smp_leaf" }).click();
+  await page.goBack();
+  assert.equal(await selected(), "smp_warm");
+  await page.goBack();
+  assert.equal(await width("smp_warm"), narrow);
+
+  // It computes for 0.5 s, and then sleeps for 1 s.
+  await open("wall.html");
+  const cells = (name) => page.locator("#rows tr", { hasText: name }).first().locator("td").allTextContents();
+  const whole = await cells("compute");
+  assert.deepEqual(whole.slice(0, 5), ["32.3%", "0.488 s", "", "33.1%", "1"]);
+  await page.getByLabel("Running or waiting").selectOption("Waiting");
+  assert.equal(await flame("compute").count(), 0);
+  assert.equal((await cells("rest"))[3], "66.4%");
+  await page.getByRole("button", { name: "Show all" }).click();
+  assert.deepEqual(await cells("compute"), whole);
+  const strip = await page.locator("#strip").boundingBox();
+  await page.mouse.move(strip.x + 1, strip.y + 5);
+  await page.mouse.down();
+  await page.mouse.move(strip.x + strip.width / 4, strip.y + 5);
+  await page.mouse.up();
+  assert.equal(await flame(/^rest$/).count(), 0);
+  assert.ok(Math.abs(parseFloat((await cells("compute"))[3]) - 25) < 2);
+  await page.goBack();
+  await page.getByRole("button", { name: "Tree" }).click();
+  const branch = (name) => page.locator("#tree summary", { hasText: name });
+  assert.match(await branch("rest").textContent(), /^66\.4%1\.004 s/);
+  await branch("compute").click();
+  assert.equal(await selected(), "compute");
+  await page.locator("#library").selectOption({ label: "In or under [vdso]" });
+  assert.match(await branch("compute").textContent(), /^0\.8%/);
+
+  await open("threads.html");
+  await page.locator("#thread").selectOption({ index: 1 });
+  const share = parseFloat(await page.locator("#filter-hint").textContent());
+  assert.ok(share > 5 && share < 95);
+  await page.setViewportSize({ width: 420, height: 900 });
+  assert.ok(await page.locator(".key").evaluateAll((keys) => keys.every((key) => key.getClientRects().length === 1)));
+
+  await open("change.html");
+  assert.ok((await page.locator("svg rect").count()) > 5 && (await page.locator("table tr").count()) > 2);
+
   await open("empty.html");
   await page.getByRole("button", { name: "Call graph" }).click();
   assert.match(await page.locator("#notes").textContent(), /102 of 102 samples/);

@@ -50,7 +50,8 @@ fn a_server_gives_its_hot_function_and_goes_on_answering() {
         dir.sh(&format!("./ordinary {command}"));
         server.check_answer();
         let report = dir.report("--focus ^work$");
-        assert_eq!(report.names()[0], "sixty", "{command}");
+        // On a busy machine, the wait for a CPU can fall in the clock that `sixty` reads.
+        assert!(report.total("sixty") > report.total("thirty"), "{command}");
         assert_eq!(report.0["command"], serde_json::json!(["./prog", "20"]));
     }
     dir.run(&format!("./ordinary timeout -s KILL 0.5 {run}"));

@@ -194,7 +194,10 @@ fn time_in_an_openmp_body_is_said_to_be_missing_from_totals() {
     dir.profile("./prog 0");
     let body = dir.symbol("libx.so", "run._omp_fn.0").start;
     Plant::new(&dir, "libx.so").samples(body, 500).save(&dir, "p");
-    has(dir.report("libx.so libx.so.profile p").note("partial-totals"), &["_omp_fn.0", "--stacks"]);
+    has(
+        dir.report("libx.so libx.so.profile p").note("partial-totals"),
+        &["_omp_fn.0", "soprof run"],
+    );
 }
 
 #[test]

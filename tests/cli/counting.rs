@@ -64,7 +64,8 @@ fn check_counts(report: &Report, is_symbolic: bool, context: &str) {
     let interposed =
         report.table("calls").into_iter().find(|(name, _)| name.starts_with("interposed"));
     assert_eq!(interposed.map(|(_, calls)| calls), is_symbolic.then_some(45), "{context}");
-    let doubts = ["not-counted", "tail-calls"].map(|kind| report.notes().contains(&kind));
+    let doubts = ["not-counted", "tail-calls"]
+        .map(|kind| report.list("notes").any(|note| note["kind"] == kind && note["minor"] != true));
     assert_eq!(doubts, [context.contains("-Os"); 2], "{context}");
 }
 
@@ -288,7 +289,7 @@ fn samples_in_the_counting_code_are_overhead_and_have_whole_stacks() {
     for run in SAMPLERS {
         has(
             &dir.ok(&format!("rm -rf soprof.data; {run} -- ./a.out")).err,
-            &["Counting calls took"],
+            &["Counting calls in libx.so took"],
         );
         let report = dir.report("");
         assert!(

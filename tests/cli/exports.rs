@@ -240,6 +240,9 @@ fn the_page_works_in_a_browser() {
          {STACKS} -o stacks.html"
     ));
     dir.sh(&format!("soprof {SAMPLE} --focus nothing -o empty.html"));
+    dir.sh("soprof $S/../fixtures/recording-2-run --source-map .=$T -o wall.html
+            soprof $S/../fixtures/recording-2-stacks -o threads.html
+            soprof diff $S/../fixtures/recording-[12]-stacks -o change.html");
     let first = plant::blank_functions(&dir, 5000);
     let arcs: Vec<_> = (1..5000).map(|callee| (Some((callee - 1) / 3), callee, 1)).collect();
     plant::graph(&Plant::new(&dir, "libx.so"), first, &[2; 5000], &arcs).save(&dir, "p");

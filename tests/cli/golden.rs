@@ -48,9 +48,13 @@ fn output(dir: &Dir, command: &str) -> String {
 
 #[track_caller]
 fn compare(dir: &Dir, name: &str, commands: impl IntoIterator<Item = String>) {
+    compare_text(dir, name, commands.into_iter().map(|command| output(dir, &command)).collect());
+}
+
+#[track_caller]
+fn compare_text(dir: &Dir, name: &str, actual: String) {
     let words = name.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|w| !w.is_empty());
     let path = format!("{ROOT}/tests/cli/golden/{}.txt", words.collect::<Vec<_>>().join("-"));
-    let actual: String = commands.into_iter().map(|command| output(dir, &command)).collect();
     if env::var_os("UPDATE_GOLDEN").is_some() {
         fs::write(&path, &actual).unwrap();
     }
@@ -162,4 +166,34 @@ fn annotate_and_diff() {
         "report-1.json calls",
     ];
     compare(&dir, "diff", compared.map(|arguments| format!("diff {arguments}")));
+}
+
+#[test]
+#[ignore = "needs script(1)"]
+fn each_view_on_each_terminal() {
+    let dir = stored();
+    for (view, option) in
+        [("summary", ""), ("tree", "--format tree"), ("callers", "--format callers")]
+    {
+        for (columns, colour) in [(80, ""), (80, "1"), (160, ""), (160, "1")] {
+            let mut text = String::new();
+            for inputs in ["stacks", "calls", "recording-2-run", "recording-1-ranks"] {
+                let command =
+                    format!("stty rows 50 cols {columns}; soprof {inputs} {option} 2>/dev/null");
+                let shown = dir.sh(&format!(
+                    "unset COLUMNS; TERM=xterm NO_COLOR={colour} script -qec '{command}' /dev/null"
+                ));
+                if !colour.is_empty() {
+                    assert!(shown.lines().all(|line| line.chars().count() <= columns), "{shown}");
+                }
+                assert!(view != "summary" || shown.lines().count() <= 40, "{shown}");
+                text += &format!(
+                    "$ {command}\n{}\n",
+                    shown.replace("\r\n", "\n").replace('\x1b', "\\e")
+                );
+            }
+            let colour = if colour.is_empty() { "colour" } else { "plain" };
+            compare_text(&dir, &format!("view {view} {columns} {colour}"), text);
+        }
+    }
 }

@@ -34,3 +34,4 @@ mod support;
 mod traced;
 mod unsampled;
 mod users_files;
+mod views;

@@ -47,7 +47,7 @@ fn a_library_shows_what_each_entry_point_costs() {
         &dir.sh("soprof p --library x"),
         &["1 function and 1 of 1111 samples", "Entry points", " 90.01%     10.00  f2"],
     );
-    dir.fails("soprof p --library libz.so", &["libz.so", "app.so and libx.so"]);
+    dir.fails("soprof p --library libz.so", &["libz.so", "libx.so and app.so"]);
 }
 
 #[test]

@@ -103,3 +103,10 @@ fn a_second_copy_of_the_library_casts_doubt_on_every_count() {
     has(report.note("loaded-twice"), &["dlmopen"]);
     assert_eq!(report.function("work")["calls_exact"], false);
 }
+
+#[test]
+fn what_a_shell_ran_before_it_became_soprof_is_not_the_commands_time() {
+    let dir = Dir::by_clock("cc -O2 $T/planted.c", "$T/driver.c");
+    dir.sh("./prog 0.6; exec soprof run --no-count -- ./prog 0.2");
+    near(dir.report("").0["cpu_seconds"].as_f64().unwrap(), 0.2, 0.15);
+}

@@ -76,13 +76,25 @@ fn saved_reports_keep_their_lines_and_add_up_as_their_recordings_do() {
     let exported = |arguments: &str| {
         dir.sh(&format!("soprof {arguments} -o p.pb.gz"));
         let text = pprof::Pprof::read(&dir.read("p.pb.gz")).to_text();
-        text.lines().filter(|line| !line.starts_with('#')).map(String::from).collect::<Vec<_>>()
+        // A saved report has the line of each sample, but only one line for each caller and callee.
+        let mut by_line = std::collections::BTreeMap::<String, u64>::new();
+        for (values, frames) in text.lines().filter_map(|at| at.strip_prefix('[')?.split_once("] "))
+        {
+            *by_line.entry(frames.split(" < ").next().unwrap().into()).or_default() +=
+                values.split(',').next().unwrap().parse::<u64>().unwrap();
+        }
+        assert!(by_line.len() > 3);
+        by_line
     };
     for recording in ["$S/tour/stacks", "$S/tour/calls"] {
         dir.sh(&format!("soprof {recording} --line -o a.json"));
         assert_eq!(exported("a.json"), exported(recording));
-        let [saved, fresh] = ["a.json a.json".into(), format!("{recording} {recording} --line")]
-            .map(|inputs| dir.report(&inputs).0["functions"].take());
+        let [saved, mut fresh] =
+            ["a.json a.json".into(), format!("{recording} {recording} --line")]
+                .map(|inputs| dir.report(&inputs).0["functions"].take());
+        for function in fresh.as_array_mut().unwrap() {
+            function.as_object_mut().unwrap().remove("line_totals");
+        }
         assert_eq!(saved, fresh);
     }
     dir.fails("soprof a.json $S/tour/calls", &["cannot be added", "as a JSON report too"]);

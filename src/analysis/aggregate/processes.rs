@@ -1,4 +1,4 @@
-//! `--per-process`: how each row's own samples are spread over the processes.
+//! `--per-process`: how each row's samples are spread over the processes.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -11,6 +11,8 @@ struct Process<'e> {
     /// Its main thread, or else the first that was sampled.
     leader: &'e Task,
     own: FxHashMap<FunctionId, u64>,
+    /// Empty without stacks.
+    totals: FxHashMap<FunctionId, u64>,
 }
 
 pub fn spread(evidence: &Evidence, is_shown: &[bool]) -> ByProcess {
@@ -21,13 +23,35 @@ pub fn spread(evidence: &Evidence, is_shown: &[bool]) -> ByProcess {
             *process.own.entry(location.row).or_default() += sample.weight;
         }
     }
+    let mut on_stack = FxHashSet::default();
+    for sample in evidence.samples.list.iter().filter(|_| evidence.has_stacks) {
+        on_stack.extend(evidence.samples.stacks.frames(sample.stack).map(|frame| frame.row));
+        let process = &mut processes[process_of_task[sample.task as usize]];
+        on_stack.drain().for_each(|row| *process.totals.entry(row).or_default() += sample.weight);
+    }
     let processes = without_bystanders(processes);
-    let totals = totals(&processes);
+    let (totals, rows) = (totals(&processes), evidence.rows.len());
+    let own = spreads(processes.iter().map(|process| &process.own), &totals, rows);
+    let whole = spreads(processes.iter().map(|process| &process.totals), &totals, rows);
+    let both = |(own, total): (Option<Box<Spread>>, Option<Box<Spread>>)| {
+        let idle =
+            || Some(Box::new(Spread { worst: total.as_ref()?.worst.clone(), ..Spread::default() }));
+        let own = own.or_else(idle)?;
+        Some(Box::new(Spread { total, ..*own }))
+    };
+    ByProcess { spreads: own.into_iter().zip(whole).map(both).collect(), totals }
+}
 
+/// By row. `samples` has an entry for each of the `processes`.
+fn spreads<'s>(
+    samples: impl Iterator<Item = &'s FxHashMap<FunctionId, u64>>,
+    processes: &[ProcessTotal],
+    rows: usize,
+) -> Vec<Option<Box<Spread>>> {
     // By row: its samples in each process that has any, with the process's position.
-    let mut by_row = vec![Vec::new(); evidence.rows.len()];
-    for (position, process) in processes.iter().enumerate() {
-        for (&row, &samples) in &process.own {
+    let mut by_row = vec![Vec::new(); rows];
+    for (position, of_process) in samples.enumerate() {
+        for (&row, &samples) in of_process {
             by_row[row].push((samples, position));
         }
     }
@@ -38,10 +62,11 @@ pub fn spread(evidence: &Evidence, is_shown: &[bool]) -> ByProcess {
             min: if found.len() == processes.len() { samples().min()? } else { 0 },
             mean: samples().sum::<u64>() as f64 / processes.len() as f64,
             max,
-            worst: totals[worst].name.clone(),
+            worst: processes[worst].name.clone(),
+            total: None,
         }))
     };
-    ByProcess { spreads: by_row.into_iter().map(spread).collect(), totals }
+    by_row.into_iter().map(spread).collect()
 }
 
 /// The processes, and for each task the position of its own.
@@ -56,7 +81,11 @@ fn group(tasks: &[Task]) -> (Vec<Process<'_>>, Vec<usize>) {
             position = *positions.entry((&task.input, pid)).or_insert(position);
         }
         if position == processes.len() {
-            processes.push(Process { leader: task, own: FxHashMap::default() });
+            processes.push(Process {
+                leader: task,
+                own: FxHashMap::default(),
+                totals: FxHashMap::default(),
+            });
         } else if task.tid == task.pid {
             processes[position].leader = task;
         }

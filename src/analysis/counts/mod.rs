@@ -60,7 +60,13 @@ pub fn attribute(symbolized: Symbolized, mut scans: Scans) -> Attributed {
     let exact_links = exact.map(|counts| exact::links(&mut table, counts)).unwrap_or_default();
     let sites = exact_links.iter().filter_map(|link| {
         let object = table.rows[link.caller?].object?;
-        Some(CountedSite { object, address: link.site?, count: link.count? })
+        Some(CountedSite {
+            object,
+            address: link.site?,
+            caller: link.caller?,
+            callee: link.callee,
+            count: link.count?,
+        })
     });
     let mut sites = Vec::from_iter(sites);
     sites.sort_unstable();

@@ -7,7 +7,12 @@ use crate::model::{
 };
 
 pub fn note(finding: &Finding, functions: Vec<FunctionId>) -> Note {
-    Note { kind: finding.kind().to_owned(), message: message(finding), functions }
+    Note {
+        kind: finding.kind().to_owned(),
+        message: message(finding),
+        functions,
+        minor: finding.is_minor(),
+    }
 }
 
 fn message(finding: &Finding) -> String {
@@ -15,7 +20,7 @@ fn message(finding: &Finding) -> String {
     match finding {
         ArcTableFull { limit } => format!(
             "ld.so's table of {limit} arcs filled up and later calls were lost, so any count may \
-             be too low. Record each run into a new file, or use `soprof record --stacks`."
+             be too low. Record each run into a new file, or use `soprof run`."
         ),
         BinNearWrap => "A bin is close to its limit of 65,535 samples, after which it starts \
                         again at 0, so the hottest code may have lost time. Record shorter runs \
@@ -28,11 +33,11 @@ fn message(finding: &Finding) -> String {
         HighFrequency { rate, usual_rate } => format!(
             "The file states {rate} Hz, but many kernels deliver at most {usual_rate} Hz. Shares \
              hold, while the seconds may be too low: set CPUPROFILE_FREQUENCY to {usual_rate} or \
-             less, or use `soprof record --stacks`."
+             less, or use `soprof run`."
         ),
         MapCutShort => "The file is cut short, and with it the memory map that names the code. \
                         gperftools writes that only at a normal exit: let the program return from \
-                        main, or use `soprof record --stacks`."
+                        main, or use `soprof run`."
             .into(),
         OtherBuildsLoaded { paths } => format!(
             "The command also loaded or wrote another build of the library ({}), and ld.so adds \
@@ -54,16 +59,15 @@ fn message(finding: &Finding) -> String {
         ),
         SecondProfile => "The file holds a second profile, from a fork. A child's copy repeats \
                           the samples from before the fork, so only the first profile was read. \
-                          `soprof record --stacks` follows forks."
+                          `soprof run` follows forks."
             .into(),
         LoadedTwice => "A process loaded the library into two namespaces, as dlmopen does, and \
                         ld.so profiles only one copy. The other's calls and time are missing; \
-                        `soprof record --stacks` sees both."
+                        `soprof run` sees both."
             .into(),
         TimerTaken { program } => format!(
             "{program} was linked with -pg and took the timer that ld.so samples by, so the \
-             library gets no samples in it. Counts hold. Link it without -pg, or use `soprof \
-             record --stacks`."
+             library gets no samples in it. Counts hold. Link it without -pg, or use `soprof run`."
         ),
         Unfinished => "soprof was killed or is still recording, so the samples since it last \
                        saved, 5 seconds or more, are missing. End the command and not soprof, or \
@@ -77,7 +81,7 @@ fn message(finding: &Finding) -> String {
         NoTimerSamples { .. } => "There are no samples. The program may have been too brief or \
                                   mostly waiting, its work may be in a child process, or it may \
                                   have its own SIGPROF handler, as with -pg, which switches \
-                                  gperftools off. `soprof record --stacks` sees the last two."
+                                  gperftools off. `soprof run` sees the last two."
             .into(),
 
         MisplacedArcs { object, arcs, calls } => format!(
@@ -100,35 +104,32 @@ fn message(finding: &Finding) -> String {
         ),
 
         BypassedPlt { names } => format!(
-            "Calls to {} can bypass the PLT, where ld.so counts: directly, or through a pointer. \
-             A count marked + is a lower bound, and the counted callers are charged all of the \
-             time; `soprof record --stacks` measures it.",
+            "Calls to {} can bypass the PLT, where ld.so counts, so a count marked + is a lower \
+             bound and the counted callers are charged all of the time. `soprof run` counts them all.",
             list_examples(names, 5, String::clone)
         ),
         NotCounted { failures, skipped } => not_counted(failures, skipped),
         UncountedJumpers { names } => format!(
-            "Some calls to {} came by a tail call that was not seen, as in code that is not \
-             counted. Their number holds, but a call marked <indirect> is booked to a caller's \
-             caller. Name that code with --library too.",
+            "Some calls to {} came by a tail call that was not seen, so those marked <indirect> \
+             are booked to a caller's caller. Count the code that jumps with --library too.",
             list_examples(names, 3, String::clone)
         ),
         UnknownJumpers { names } => format!(
-            "{} can be reached by tail calls, which ld.so books to a caller's caller, and the \
-             code does not show who jumped. A call marked <indirect> may have gone through other \
-             functions, whose own calls and totals then lack it. Build with \
+            "{} can be reached by tail calls that the code does not explain, so a call marked \
+             <indirect> may have gone through other functions. Use `soprof run`, or build with \
              -fno-optimize-sibling-calls.",
             list_examples(names, 5, String::clone)
         ),
         UnplacedTime { names, share } => format!(
             "{} are in or under {}, whose callers were not counted and cannot be deduced, as with \
              an OpenMP body or a call through a pointer. Those callers' totals lack that time; \
-             `soprof record --stacks` measures them.",
+             `soprof run` measures them.",
             of_the_samples(share),
             list_examples(names, 5, String::clone)
         ),
         CanFork => "The program can fork. A forked child's file repeats what its parent had \
                     counted until then and gains no samples, so adding the two counts that part \
-                    twice. `soprof record --stacks` follows forks."
+                    twice. `soprof run` follows forks."
             .into(),
         CanStartThreads => "The program can start threads, and -pg drops a call while another \
                             thread is counting one, so counts may be too low. Run it with one \
@@ -155,13 +156,13 @@ fn message(finding: &Finding) -> String {
             .into(),
 
         CutStacks { share, ends } => format!(
-            "{} lack their outer frames, because the stack was too deep or ran through code \
-             without unwind data.{} Own times hold, but outer functions' totals are that much too \
-             low.",
+            "{} lack their outer frames{}, so outer totals are that much too low. For deep stacks \
+             use `soprof run --sampler portable`, and for code without unwind data rebuild with \
+             -fasynchronous-unwind-tables.",
             of_the_samples(share),
             match ends.is_empty() {
                 true => String::new(),
-                false => format!(" They end in {}.", list(ends.iter(), 3)),
+                false => format!(" and end in {}", list(ends.iter(), 3)),
             }
         ),
         IdleThreads { threads, seconds } => format!(
@@ -342,7 +343,7 @@ fn unknown_code((cause, share): &(UnknownCause, Share)) -> String {
     let why = match cause {
         UnknownCause::ClosedOrGenerated => "no file that was loaded when the program ended: in a \
                                             plugin that it had closed, or in code made at run \
-                                            time. `soprof record --stacks` names closed plugins"
+                                            time. `soprof run` names closed plugins"
             .into(),
         UnknownCause::Anonymous => "memory that is no file: code made at run time, or moved there \
                                     to get huge pages. If it was moved, turn that off to record"

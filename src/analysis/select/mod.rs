@@ -15,8 +15,8 @@ use super::evidence::{Evidence, Row, Stated};
 use super::name::Named;
 use crate::english::list;
 use crate::error::{Error, Result};
-use crate::model::Object;
-use crate::paths::{base_name, is_library_name};
+use crate::model::{FunctionId, Object, Profile};
+use crate::paths::{base_name, has_in_name, is_library_name, nearest};
 
 pub struct Selected {
     pub(super) evidence: Evidence,
@@ -72,6 +72,19 @@ pub fn matching_rows(rows: &[Row], patterns: &[Regex]) -> Vec<bool> {
     rows.iter().map(|row| matches(patterns, &row.name, &row.symbol, &row.aliases)).collect()
 }
 
+/// The functions that any of `patterns` finds. It is an error if there are patterns and they find none.
+pub fn matching(profile: &Profile, patterns: &[Regex]) -> Result<Vec<FunctionId>> {
+    let found =
+        profile.functions.iter().filter(|f| matches(patterns, &f.name, &f.symbol, &f.aliases));
+    let ids: Vec<_> = found.map(|function| function.id).collect();
+    if ids.is_empty() && !patterns.is_empty() {
+        let patterns = list(patterns.iter(), usize::MAX);
+        return Err(Error::new(format!("--focus {patterns}: no function that ran matches"))
+            .advise("`soprof -p` lists the functions, and --inlines adds inlined ones."));
+    }
+    Ok(ids)
+}
+
 /// A pattern finds a row by its name or by any of its symbols.
 pub fn matches(
     patterns: &[Regex],
@@ -94,7 +107,7 @@ fn rows_in(evidence: &Evidence, libraries: &[String]) -> Result<Vec<bool>> {
     Ok(evidence.rows.iter().map(|row| row.object.is_some_and(|at| is_wanted[at])).collect())
 }
 
-/// The very file, or else those that answer to its name.
+/// The very file, or else those that answer to its name, or else those that have it in theirs.
 fn objects_called<'o>(library: &str, objects: &'o [Object]) -> Result<Vec<&'o Object>> {
     let real = |path: &str| Path::new(path).canonicalize().ok();
     let file = real(library).filter(|_| library.contains('/'));
@@ -104,10 +117,16 @@ fn objects_called<'o>(library: &str, objects: &'o [Object]) -> Result<Vec<&'o Ob
     if found.is_empty() {
         found = objects.iter().filter(has_name).collect();
     }
+    if found.is_empty() && !library.is_empty() {
+        found = objects.iter().filter(|at| has_in_name(&at.path, library)).collect();
+    }
     if found.is_empty() {
-        let all = list(objects.iter().map(|object| base_name(&object.path)), 30);
-        let cause = format!("--library {library}: the profile has no samples in or under it");
-        return Err(Error::new(cause).advise(format!("It has {all}.")));
+        let names =
+            nearest(objects.iter().map(|object| base_name(&object.path)), base_name(library));
+        let cause = format!("--library {library}: nothing in the profile matches");
+        return Err(
+            Error::new(cause).advise(format!("The nearest names are {}.", list(names.iter(), 5)))
+        );
     }
     Ok(found)
 }

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use crate::analysis::SourceMap;
 use crate::analysis::evidence::Place;
 use crate::elf::Binary;
-use crate::model::{Bin, LineSamples};
+use crate::model::{Bin, Function, FunctionKind, LineSamples};
 
 /// Finds the instruction behind a sample.
 #[derive(Default)]
@@ -55,6 +55,7 @@ pub struct LineTable {
 
 pub fn break_down(
     places: &Places,
+    function: &Function,
     binary: Option<&Binary>,
     saved_lines: &[Box<[LineSamples]>],
     source_map: &SourceMap,
@@ -84,7 +85,15 @@ pub fn break_down(
                 }
                 _ => {}
             },
-            Place::Unknown | Place::Call(_) => {}
+            // What it called there is hidden.
+            Place::Call(address) => {
+                if let Some((file, number)) =
+                    binary.and_then(|binary| own_line(function, binary, address))
+                {
+                    line = (Some(source_map.apply(&file)), Some(number));
+                }
+            }
+            Place::Unknown => {}
         }
         let (sum, on_line) = by_line.entry(line).or_default();
         *sum += samples;
@@ -98,4 +107,18 @@ pub fn break_down(
         table.lines.push(LineSamples { file, line, samples });
     }
     table
+}
+
+/// The line of `function` itself at `address`, and not of anything that is inlined into it.
+pub fn own_line(function: &Function, binary: &Binary, address: u64) -> Option<(String, u32)> {
+    let mut frames = binary.dwarf()?.frames(address);
+    let frame = match function.kind {
+        FunctionKind::Inlined => {
+            let symbol = function.symbol.as_ref().map(String::as_bytes);
+            frames.into_iter().find(|frame| frame.name == symbol)?
+        }
+        FunctionKind::Function | FunctionKind::Unnamed => frames.pop()?,
+        _ => return None,
+    };
+    frame.file.zip(frame.line)
 }

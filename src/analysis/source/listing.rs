@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
-use super::lines::{InstructionFinder, Places};
+use super::lines::{InstructionFinder, Places, own_line};
 use crate::analysis::evidence::{CountedSite, Place, add_counts};
 use crate::analysis::{Listings, Located, Options, SourceMap, name, select};
 use crate::bytes::Bytes;
@@ -37,8 +37,12 @@ pub fn add(
         }
         let mut bins = BTreeMap::new();
         for &(place, samples) in places {
-            if let Place::Sampled(bin) = place {
-                bins.insert(bin, samples);
+            match place {
+                Place::Sampled(bin) => *bins.entry(bin).or_default() += samples,
+                Place::Call(address) => {
+                    *bins.entry(Bin { address, width: 1 }).or_default() += samples
+                }
+                Place::Unknown | Place::Saved(_) => {}
             }
         }
         let mut listing = Listing::default();
@@ -104,19 +108,21 @@ fn add_source(
 ) {
     let mut calls: BTreeMap<(String, u32), u64> = BTreeMap::new();
     for site in sites {
-        if let Some((file, line)) = binary.dwarf().and_then(|dwarf| dwarf.line(site.address)) {
-            let all = calls.entry((source_map.apply(file), line)).or_default();
+        if let Some((file, line)) = own_line(function, binary, site.address) {
+            let all = calls.entry((source_map.apply(&file), line)).or_default();
             *all = all.saturating_add(site.count);
         }
     }
+    let totals = function.line_totals.iter().flatten();
+    let totals: BTreeMap<_, _> =
+        totals.filter_map(|at| Some((at.file.as_deref().zip(at.line)?, at.samples))).collect();
     let mut files: Vec<(&str, BTreeMap<u32, u64>)> = Vec::new();
     files.extend(function.file.as_deref().map(|file| (file, BTreeMap::new())));
     let mut without_line = 0;
     let sampled =
         function.lines.iter().flatten().map(|at| (at.file.as_deref().zip(at.line), at.samples));
-    for (place, samples) in
-        sampled.chain(calls.keys().map(|(file, line)| (Some((&**file, *line)), 0)))
-    {
+    let others = calls.keys().map(|(file, line)| (&**file, *line)).chain(totals.keys().copied());
+    for (place, samples) in sampled.chain(others.map(|place| (Some(place), 0))) {
         let Some((file, line)) = place else {
             without_line += samples;
             continue;
@@ -156,6 +162,7 @@ fn add_source(
             SourceRow {
                 line,
                 samples: samples.get(&line).copied().unwrap_or(0),
+                total: totals.get(&(path, line)).copied(),
                 calls: calls.get(&(path.into(), line)).copied(),
                 text: expand_tabs(&text),
             }

@@ -1,8 +1,11 @@
 //! What debug data adds: inlined frames, and the files and lines of rows, calls and samples.
 
 mod inlines;
+pub mod line_totals;
 pub mod lines;
 pub mod listing;
+
+use rustc_hash::FxHashMap;
 
 use super::evidence::{Evidence, Row};
 use super::notes::Diagnosed;
@@ -22,6 +25,7 @@ pub fn describe(diagnosed: Diagnosed, objects: &[Located], options: &Options) ->
     for row in evidence.rows.iter_mut().filter(|row| row.kind != FunctionKind::Plt) {
         declare(row, objects, options, wants_locations);
     }
+    name_rust_generics(&mut evidence.rows, objects);
     if evidence.has_lines {
         for link in &mut evidence.links {
             let caller = link.caller.map(|id| &evidence.rows[id]);
@@ -29,6 +33,34 @@ pub fn describe(diagnosed: Diagnosed, objects: &[Located], options: &Options) ->
         }
     }
     evidence
+}
+
+/// Rust's legacy symbols tell the copies of a generic function apart only by a hash.
+fn name_rust_generics(rows: &mut [Row], objects: &[Located]) {
+    const HASH: usize = "17h0123456789abcdefE".len();
+    let mut copies: FxHashMap<_, Vec<usize>> = FxHashMap::default();
+    for (index, row) in rows.iter().enumerate() {
+        let stem = row
+            .symbol
+            .as_deref()
+            .filter(|symbol| symbol.starts_with("_ZN"))
+            .map(|symbol| names::parts(symbol).stem);
+        if let Some((path, hash)) =
+            stem.and_then(|stem| stem.split_at_checked(stem.len().checked_sub(HASH)?))
+            && hash.starts_with("17h")
+        {
+            copies.entry((row.object, path.to_owned())).or_default().push(index);
+        }
+    }
+    let with_arguments = |row: &Row| {
+        let (dwarf, address) = (row.binary(objects)?.dwarf()?, row.address?);
+        let name = dwarf.plain_name(address, &dwarf.frames(address).pop()?)?;
+        let path = names::demangle(names::parts(row.symbol.as_deref()?).stem, false);
+        Some(format!("{path}{}", &name[name.find('<')?..]).into())
+    };
+    for index in copies.into_values().filter(|copies| copies.len() > 1).flatten() {
+        rows[index].source_name = with_arguments(&rows[index]);
+    }
 }
 
 /// Fills in where `row` is defined, and its name in Fortran.

@@ -1,9 +1,9 @@
 // The report's data, the state that all views share, and small helpers.
-/* exported report, state, update, watch, readUrl, byId, element, percent, seconds, callCount, matches, objectName, objectShares, paint, printable */
+/* exported report, state, update, watch, isRefiltered, readUrl, byId, element, percent, seconds, callCount, matches, objectName, objectShares, paint, printable */
 "use strict";
 
 /**
- * @typedef {{line: number, samples: number, text: string}} SourceRow
+ * @typedef {{line: number, samples: number, total?: number, calls?: number, text: string}} SourceRow
  * @typedef {{files: {path: string, rows: SourceRow[]}[], remarks: string[]}} Listing
  * @typedef {{min: number, mean: number, max: number, worst: string}} Spread
  * @typedef {object} Row
@@ -13,6 +13,7 @@
  * @property {number} total
  * @property {boolean} exact
  * @property {number} [object]
+ * @property {number} [waiting]
  * @property {number} [calls]
  * @property {string} [doubt]
  * @property {number} [cycle]
@@ -24,6 +25,8 @@
  * @typedef {{id: number, label: string, x: number, y: number, width: number, height: number}} PictureNode
  * @typedef {{caller: number, callee: number, kind: string, count: ?number, percent: number, path: string, reversed: boolean}} PictureEdge
  * @typedef {{nodes: PictureNode[], edges: PictureEdge[], remark: ?string}} Picture
+ * @typedef {[box: number, thread: number, bucket: number, samples: number]} Moment
+ * @typedef {{threads: string[], bucketSeconds: number, moments: Moment[]}} Timeline
  * @typedef {object} ReportData
  * @property {string} source
  * @property {string} inclusive
@@ -41,6 +44,8 @@
  * @property {Call[]} calls
  * @property {Flame[]} flame
  * @property {Picture} graph
+ * @property {string} [ranks]
+ * @property {Timeline} [timeline] Given where the stacks are real.
  */
 
 /** @param {string} id */
@@ -51,8 +56,14 @@ function byId(id) {
 /** @type {ReportData} */
 const report = JSON.parse(byId("data").textContent ?? "");
 
-/** `fn` is the selected function, and `zoom` the flame box that fills the width. -1 is none. */
-const defaults = { fn: -1, zoom: -1, search: "", sort: "self", order: "down", view: "flame" };
+/**
+ * `fn` is the selected function, and `zoom` the flame box that fills the width. The last five select
+ * samples, with `from` and `to` as the first and last time bucket. -1 is none.
+ */
+const defaults = {
+  fn: -1, zoom: -1, search: "", sort: "self", order: "down", view: "flame",
+  library: -1, thread: -1, activity: -1, from: -1, to: -1,
+};
 /** @typedef {typeof defaults} State */
 const state = { ...defaults };
 /** @type {((before: Partial<State>) => void)[]} */
@@ -70,14 +81,24 @@ function watch(draw) {
 /**
  * Changes the state and keeps it in the URL, so that a link shows the same view.
  * @param {Partial<State>} changes
+ * @param {boolean} [isStep] Whether Back should undo it.
  */
-function update(changes) {
+function update(changes, isStep = false) {
   const before = { ...state };
   Object.assign(state, changes);
   const changed = Object.entries(state).filter(([key, value]) => value !== defaults[/** @type {keyof State} */ (key)]);
   const query = new URLSearchParams(changed.map(([key, value]) => [key, String(value)]));
-  history.replaceState(null, "", `#${query}`);
+  const isNew = isStep && JSON.stringify(before) !== JSON.stringify(state);
+  history[isNew ? "pushState" : "replaceState"](null, "", `#${query}`);
   watchers.forEach((draw) => draw(before));
+}
+
+/**
+ * Whether the samples that are selected differ from `before`.
+ * @param {Partial<State>} before
+ */
+function isRefiltered(before) {
+  return /** @type {const} */ (["library", "thread", "activity", "from", "to"]).some((key) => before[key] !== state[key]);
 }
 
 /** @returns {State} */
@@ -94,7 +115,12 @@ function readUrl() {
     search: query.get("search") ?? defaults.search,
     sort: query.get("sort") ?? defaults.sort,
     order: query.get("order") ?? defaults.order,
-    view: query.get("view") === "graph" ? "graph" : "flame",
+    view: ["graph", "tree"].find((view) => view === query.get("view")) ?? defaults.view,
+    library: indexInto("library", report.objects),
+    thread: indexInto("thread", report.timeline?.threads ?? []),
+    activity: indexInto("activity", ["running", "waiting"]),
+    from: Math.floor(Number(query.get("from") ?? -1)) || 0,
+    to: Math.floor(Number(query.get("to") ?? -1)) || 0,
   };
 }
 

@@ -1,5 +1,5 @@
 // The selected function: its figures, callers, callees and source.
-/* global report, state, update, watch, byId, element, percent, seconds, callCount, objectName, printable, meter */
+/* global report, state, update, watch, isRefiltered, byId, element, percent, seconds, callCount, objectName, printable, meter */
 /* exported figure, startDetail */
 
 /**
@@ -24,7 +24,7 @@ function callRow([caller, callee, count, samples, origin], other) {
     const link = element("button", "link", report.functions[other].name);
     link.title = report.functions[other].name;
     link.onclick = () => {
-      update({ fn: other });
+      update({ fn: other }, true);
       byId("detail").querySelector("h2")?.focus({ preventScroll: true });
     };
     name.replaceChildren(link);
@@ -59,21 +59,31 @@ function callList(title, calls, end) {
   return list;
 }
 
-/**
- * @param {Listing["files"][number]} file
- * @param {number} own the function's samples
- */
-function sourceFile(file, own) {
-  const rows = file.rows.flatMap(({ line, samples, text }, at) => {
-    const cells = [samples ? percent(samples) : "", samples ? String(samples) : "", String(line)];
-    const row = element("tr", samples ? "sampled" : "", ...cells.map((cell, column) => element("td", column ? "muted" : "", cell)));
-    row.append(element("td", "code", printable(text)));
-    row.style.setProperty("--share", `${6 + (34 * samples) / (own || 1)}%`);
-    const follows = at === 0 || file.rows[at - 1].line + 1 === line;
-    return follows ? [row] : [element("tr", "muted", ...["", "", "⋯"].map((cell) => element("td", "", cell))), row];
+/** @param {Listing["files"][number]} file */
+function sourceFile(file) {
+  const hottest = file.rows.reduce((most, row) => Math.max(most, row.total ?? row.samples), 1);
+  /** @type {(samples: number | undefined) => string} */
+  const share = (samples) => (samples ? percent(samples) : "");
+  /** @type {[title: string, cell: (row: SourceRow) => string, isUsed: boolean][]} */
+  const all = [
+    ["self", (row) => share(row.samples), true],
+    ["total", (row) => share(row.total), file.rows.some((row) => (row.total ?? 0) > row.samples)],
+    ["calls", (row) => row.calls?.toLocaleString("en") ?? "", file.rows.some((row) => row.calls)],
+    ["line", (row) => String(row.line), true],
+  ];
+  const columns = all.filter(([, , isUsed]) => isUsed);
+  const rows = file.rows.flatMap((source, at) => {
+    const weight = source.total ?? source.samples;
+    const row = element("tr", weight ? "sampled" : "", ...columns.map(([title, cell]) => element("td", title === "line" ? "muted" : "", cell(source))));
+    row.append(element("td", "code", printable(source.text)));
+    row.classList.toggle("hottest", weight === hottest);
+    row.style.setProperty("--share", `${6 + (34 * weight) / hottest}%`);
+    const follows = at === 0 || file.rows[at - 1].line + 1 === source.line;
+    return follows ? [row] : [element("tr", "muted", ...columns.map(([title]) => element("td", "", title === "line" ? "⋯" : ""))), row];
   });
+  rows.unshift(element("tr", "muted", ...[...columns.map(([title]) => title), ""].map((title) => element("th", "", title))));
   const path = element("p", "muted", printable(file.path));
-  return element("div", "", element("h3", "", "Source"), path, element("div", "source", element("table", "", ...rows)));
+  return element("div", "", path, element("div", "source", element("table", "", ...rows)));
 }
 
 /** @param {number} id */
@@ -87,24 +97,30 @@ function drawDetail(id) {
     figures.append(figure("Per process", `${seconds(min)} to ${seconds(max)}`, `mean ${seconds(mean)}, most in ${printable(worst)}`));
   }
   const where = [objectName(row.object), row.place, row.cycle && `in cycle ${row.cycle}`].filter(Boolean).join(" · ");
+  const sources = (row.listing?.files ?? []).map(sourceFile);
   const body = element(
     "div", "detail-body",
     figures,
+    ...sources.slice(0, 1),
     element("p", "muted", where),
     callList("Called by", report.calls.filter((call) => call[1] === id), 0),
     callList("Calls", report.calls.filter((call) => call[0] === id && call[4] !== "possible"), 1),
     ...(row.listing?.remarks ?? []).map((remark) => element("p", "muted", printable(remark))),
-    ...(row.listing?.files ?? []).map((file) => sourceFile(file, row.self)),
+    ...sources.slice(1),
   );
   const name = element("h2", "", row.name);
   name.tabIndex = -1;
   byId("detail").replaceChildren(element("div", "card-head", name), body);
+  for (const source of body.querySelectorAll(".source")) {
+    const line = /** @type {?HTMLElement} */ (source.querySelector(".hottest"));
+    source.scrollTop = (line?.offsetTop ?? 0) - source.clientHeight / 2;
+  }
 }
 
 function startDetail() {
   byId("detail").hidden = report.functions.length === 0;
   watch((before) => {
     // Until the reader picks one, the hottest function is the best guess.
-    if (before.fn !== state.fn && report.functions.length > 0) drawDetail(Math.max(0, state.fn));
+    if ((before.fn !== state.fn || isRefiltered(before)) && report.functions.length > 0) drawDetail(Math.max(0, state.fn));
   });
 }

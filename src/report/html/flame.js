@@ -1,5 +1,5 @@
 // The flame graph, with callers on top. `report.flame` lists each box before those it calls.
-/* global report, state, update, watch, byId, element, percent, seconds, matches, paint */
+/* global report, state, update, watch, isRefiltered, byId, element, percent, seconds, matches, paint */
 /* exported flameHint, startFlame */
 
 /** @param {Flame} flame */
@@ -33,7 +33,7 @@ function startFlame() {
   function choose(index) {
     const [what] = report.flame[index];
     cursor = index;
-    update({ zoom: index, fn: typeof what === "number" ? what : state.fn });
+    update({ zoom: index, fn: typeof what === "number" ? what : state.fn }, true);
   }
 
   function draw() {
@@ -46,7 +46,7 @@ function startFlame() {
     report.flame.forEach((flame, index) => {
       const [what, depth, offset, samples] = flame;
       const [start, end] = [Math.max(offset, left), Math.min(offset + samples, left + width)];
-      if (end - start < narrowest) return;
+      if (end <= start || end - start < narrowest) return;
       const row = flameRow(flame);
       const name = row?.name ?? String(what);
       const box = paint(element("div", "flame", end - start > 24 * narrowest ? name : ""), row?.object);
@@ -113,9 +113,9 @@ function startFlame() {
     }
     event.preventDefault();
   };
-  byId("flame-reset").onclick = () => update({ zoom: -1 });
+  byId("flame-reset").onclick = () => update({ zoom: -1 }, true);
   watch((before) => {
-    if (before.zoom !== state.zoom || before.view !== state.view) draw();
+    if (before.zoom !== state.zoom || before.view !== state.view || isRefiltered(before)) draw();
     byId("flame-reset").toggleAttribute("disabled", state.zoom < 0);
     mark();
   });

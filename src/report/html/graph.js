@@ -43,11 +43,11 @@ function nodeShape({ id, label, x, y, width, height }) {
   // The square root lets a few percent show.
   group.style.setProperty("--own", `${65 * Math.sqrt(row.self / (report.totalSamples || 1))}%`);
   group.style.setProperty("--total", percent(Math.min(row.total, report.totalSamples)));
-  group.onclick = () => update({ fn: id });
+  group.onclick = () => update({ fn: id }, true);
   group.onkeydown = (event) => {
     if (event.key === "Enter" || event.key === " ") {
       event.preventDefault();
-      update({ fn: id });
+      update({ fn: id }, true);
     }
   };
   return group;

@@ -1,6 +1,6 @@
 // The page's head, its controls, and the start of each view.
 /* global report, state, update, watch, readUrl, byId, element, percent, seconds, objectName, objectShares, paint */
-/* global figure, flameHint, graphHint, startTable, startDetail, startFlame, startGraph */
+/* global figure, flameHint, graphHint, startTable, startDetail, startFlame, startGraph, startFilters, startTree */
 
 function drawSummary() {
   const rate = `${Math.round(1 / report.secondsPerSample).toLocaleString("en")} Hz`;
@@ -11,6 +11,8 @@ function drawSummary() {
     figure("Recorded as", report.source, report.objects.length === 1 ? `of ${objectName(0)}` : ""),
     figure("Total times", report.inclusive, report.inclusive === "measured" ? "from stacks" : "from call counts"),
   );
+  byId("ranks").textContent = report.ranks ?? "";
+  byId("ranks").hidden = !report.ranks;
   const notes = report.omission ? [{ kind: "narrowed", message: report.omission }, ...report.notes] : report.notes;
   byId("notes").append(...notes.map(({ kind, message }) => element("li", "", element("b", "", kind), message)));
 }
@@ -53,7 +55,7 @@ function startControls() {
     }
   };
   window.onhashchange = () => update(readUrl());
-  const views = ["flame", "graph"];
+  const views = ["flame", "tree", "graph"];
   views.forEach((view) => byId(`show-${view}`).addEventListener("click", () => update({ view })));
   watch(() => {
     if (search.value !== state.search) search.value = state.search;
@@ -61,15 +63,18 @@ function startControls() {
       byId(view).hidden = byId(`${view}-tools`).hidden = view !== state.view;
       byId(`show-${view}`).ariaPressed = String(view === state.view);
     }
-    byId("picture-hint").textContent = state.view === "flame" ? flameHint() : graphHint();
+    const hint = state.view === "flame" ? flameHint : graphHint;
+    byId("picture-hint").textContent = state.view === "tree" ? report.howKnown : hint();
   });
 }
 
 Object.assign(state, readUrl());
 drawSummary();
 drawObjects();
+startFilters();
 startControls();
 startTable();
 startDetail();
 startFlame();
+startTree();
 startGraph();

@@ -11,18 +11,20 @@ use super::call_paths::Step;
 use super::hot_graph::HotGraph;
 use super::{
     Style, decimals, flame_tree, how_totals_are_known, json, markup, omission, samples_by_object,
-    title,
+    title, views,
 };
 use crate::escape::printable;
-use crate::model::{Function, Profile};
+use crate::model::{Function, Moment, Profile, Timeline};
 
 const PAGE: &str = include_str!("page.html");
 const STYLE: &str = include_str!("style.css");
-const SCRIPTS: [&str; 6] = [
+const SCRIPTS: [&str; 8] = [
     include_str!("core.js"),
+    include_str!("filter.js"),
     include_str!("table.js"),
     include_str!("detail.js"),
     include_str!("flame.js"),
+    include_str!("tree.js"),
     include_str!("graph.js"),
     include_str!("main.js"),
 ];
@@ -48,15 +50,16 @@ pub fn write(profile: &Profile, style: Style, out: &mut dyn Write) -> io::Result
 
 /// The `ReportData` that `core.js` describes.
 fn data(profile: &Profile, style: Style) -> Value {
-    let notes = profile
-        .notes
-        .iter()
+    let notes = views::notes_in_order(&profile.notes, false)
+        .into_iter()
         .map(|note| json!({"kind": printable(&note.kind), "message": printable(&note.message)}));
     let calls = profile.calls.iter().map(|call| {
         let origin = if call.is_only_possible() { json!("possible") } else { json!(call.origin) };
         json!([call.caller, call.callee, call.count, call.samples, origin])
     });
     let most_nodes = style.graph_nodes.map_or(MOST_NODES, |nodes| nodes.min(MOST_NODES_ON_REQUEST));
+    let (boxes, ends) = flame_tree::of(profile);
+    let is_whole = boxes.len() <= MOST_FLAME_BOXES;
     let mut data = json!({
         "source": profile.source.description(),
         "inclusive": profile.inclusive,
@@ -71,14 +74,42 @@ fn data(profile: &Profile, style: Style) -> Value {
         "notes": notes.collect::<Vec<_>>(),
         "functions": profile.functions.iter().map(function).collect::<Vec<_>>(),
         "calls": calls.collect::<Vec<_>>(),
-        "flame": flame(profile),
+        "flame": flame(profile, boxes),
         "graph": picture::of(profile, &HotGraph::new(profile, most_nodes)),
     });
     if profile.objects.iter().any(|object| object.omitted_samples.is_some()) {
         let shares = samples_by_object(profile).map(|(object, samples)| (object.id, samples));
         data["objectShares"] = json!(shares.collect::<Vec<_>>());
     }
+    if let Some(sentence) = views::imbalance(profile) {
+        data["ranks"] = json!(printable(&sentence));
+    }
+    if is_whole && !profile.stacks.is_empty() {
+        data["timeline"] = timeline(profile, &ends);
+    }
     data
+}
+
+/// `ends` has the box that each stack ends in. Without times, all is in one bucket and thread.
+fn timeline(profile: &Profile, ends: &[usize]) -> Value {
+    let whole = profile.stacks.iter().zip(0..).map(|(at, stack)| Moment {
+        stack,
+        thread: 0,
+        bucket: 0,
+        samples: at.samples,
+    });
+    let timeline = profile
+        .timeline
+        .as_deref()
+        .cloned()
+        .unwrap_or_else(|| Timeline { moments: whole.collect(), ..Timeline::default() });
+    let moments =
+        timeline.moments.iter().map(|at| json!([ends[at.stack], at.thread, at.bucket, at.samples]));
+    json!({
+        "threads": timeline.threads.iter().map(|name| printable(name)).collect::<Vec<_>>(),
+        "bucketSeconds": timeline.bucket_seconds,
+        "moments": moments.collect::<Vec<_>>(),
+    })
 }
 
 fn function(function: &Function) -> Value {
@@ -92,6 +123,7 @@ fn function(function: &Function) -> Value {
         "object": function.object,
         "self": function.self_samples,
         "total": function.total_samples,
+        "waiting": function.waiting_samples,
         "calls": function.calls,
         "exact": function.calls_exact,
         "doubt": function.doubt,
@@ -107,8 +139,7 @@ fn function(function: &Function) -> Value {
 }
 
 /// Each box as its function or label, its depth, its offset and its samples.
-fn flame(profile: &Profile) -> Vec<Value> {
-    let mut boxes = flame_tree::boxes(profile);
+fn flame(profile: &Profile, mut boxes: Vec<flame_tree::FlameBox>) -> Vec<Value> {
     let mut least = 1;
     while boxes.len() > MOST_FLAME_BOXES {
         least *= 2;

@@ -1,5 +1,5 @@
 // The function table. Only the rows in view exist, so that thousands scroll as smoothly as ten.
-/* global report, state, update, watch, byId, element, percent, seconds, callCount, matches, objectName */
+/* global report, state, update, watch, isRefiltered, byId, element, percent, seconds, callCount, matches, objectName */
 /* exported meter, startTable */
 
 /**
@@ -28,6 +28,12 @@ function tableColumns() {
   const columns = /** @type {Column[]} */ ([
     { key: "self", title: "Self", width: "76px", value: (row) => row.self, cell: (row) => meter(row.self) },
     { key: "time", title: "Time", width: "76px", value: (row) => row.self, cell: (row) => element("td", "muted", seconds(row.self)) },
+    {
+      key: "waiting", title: "Waiting", width: "76px",
+      value: (row) => row.waiting ?? 0,
+      cell: (row) => element("td", "muted", row.waiting ? percent(row.waiting) : ""),
+      isUnused: report.functions.every((row) => row.waiting === undefined),
+    },
     { key: "total", title: "Total", width: "76px", value: (row) => row.total, cell: (row) => meter(row.total) },
     {
       key: "calls", title: "Calls", width: "112px",
@@ -86,7 +92,7 @@ function startTable() {
       const row = element("tr", id === state.fn ? "selected" : "", ...columns.map((column) => column.cell(report.functions[id])));
       row.dataset.id = String(id);
       row.title = report.functions[id].name;
-      row.onclick = () => update({ fn: id });
+      row.onclick = () => update({ fn: id }, true);
       return row;
     });
     const [above, below] = [first, listed.length - last].map((count) => {
@@ -112,7 +118,7 @@ function startTable() {
     update({ fn: listed[Math.max(0, Math.min(listed.length - 1, listed.indexOf(state.fn) + steps[event.key]))] });
   };
   watch((before) => {
-    if (before.search !== state.search || before.sort !== state.sort || before.order !== state.order) {
+    if (before.search !== state.search || before.sort !== state.sort || before.order !== state.order || isRefiltered(before)) {
       sortAndFilter();
       scroller.scrollTop = 0;
     }

@@ -7,7 +7,7 @@ use std::io;
 use super::{OUTSIDE, name_with_object, tag};
 use crate::english::count;
 use crate::escape::printable;
-use crate::model::{CallRole, Clock, Function, Profile};
+use crate::model::{CallRole, Clock, Function, Profile, Spread};
 use crate::report::columns::{Columns, heat};
 use crate::report::{decimals, samples_by_object};
 
@@ -101,6 +101,25 @@ pub fn lines(profile: &Profile, out: &mut Columns) -> io::Result<()> {
 }
 
 pub fn spread(profile: &Profile, out: &mut Columns) -> io::Result<()> {
+    let own = profile.functions.iter().filter_map(|f| Some((f, f.per_process.as_deref()?)));
+    let mut totals: Vec<_> =
+        own.clone().filter_map(|(f, own)| Some((f, own.total.as_deref()?))).collect();
+    spread_table(profile, out, "Self", own.filter(|(_, spread)| spread.max > 0).collect())?;
+    if totals.is_empty() {
+        return Ok(());
+    }
+    // Where processes differ most comes first: that is where some wait for the others.
+    totals.sort_by_key(|(_, spread)| Reverse((spread.max - spread.min, spread.max)));
+    out.end()?;
+    spread_table(profile, out, "Total", totals)
+}
+
+fn spread_table(
+    profile: &Profile,
+    out: &mut Columns,
+    what: &str,
+    rows: Vec<(&Function, &Spread)>,
+) -> io::Result<()> {
     let seconds = |out: &mut Columns, figures: [f64; 3]| {
         for samples in figures {
             out.fixed(profile.seconds(samples), 9, decimals(profile)).text(" ");
@@ -117,7 +136,7 @@ pub fn spread(profile: &Profile, out: &mut Columns) -> io::Result<()> {
         .unwrap_or(0)
         .clamp(5, 60);
     out.heading(&format!(
-        "Self seconds per process, over {}:",
+        "{what} seconds per process, over {}:",
         count(processes.len() as u64, noun)
     ))?;
     out.text("      min      mean       max  max/mean  ").left("worst", width).line("  name")?;
@@ -127,8 +146,7 @@ pub fn spread(profile: &Profile, out: &mut Columns) -> io::Result<()> {
         seconds(out, [totals().fold(f64::MAX, f64::min), mean, worst.samples as f64]);
         out.left(&printable(&worst.name), width).line("  <all functions>")?;
     }
-    for function in &profile.functions {
-        let Some(spread) = &function.per_process else { continue };
+    for (function, spread) in rows {
         seconds(out, [spread.min as f64, spread.mean.max(0.0), spread.max as f64]);
         name_with_object(out.left(&printable(&spread.worst), width).text("  "), profile, function);
         out.end()?;

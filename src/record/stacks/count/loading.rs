@@ -67,6 +67,7 @@ impl Counter {
         let program = fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
         let is_linking = occasion == Occasion::Hook && !process.is_linked;
         let mut work = Work::default();
+        self.modules.note_names(&layout.code);
         for code in &layout.code {
             if process.loaded.iter().any(|known| code.is_within(&known.code)) {
                 continue;

@@ -101,8 +101,7 @@ impl Counter {
                 let _ = memory.write_all_at(&[RETURN], room);
             }
         }
-        let unseen = self.modules.never_seen();
-        self.failures.extend(unseen.map(|name| format!("The command never loaded {name}.")));
+        self.failures.extend(self.modules.misses());
         self.report();
         let is_idle = self.modules.counted.is_empty() && self.failures.is_empty();
         let hint = "No calls were counted, as the command links no library of your own. To count \

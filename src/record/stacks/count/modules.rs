@@ -9,10 +9,11 @@ use rustc_hash::FxHashMap;
 
 use crate::capture::{FileIdentity, FilePlace, MappedCode};
 use crate::elf::{Binary, Finder, Store, is_system_path};
+use crate::english::list;
 use crate::model::Skip;
 use crate::patch::counters::RECORDS;
 use crate::patch::{self, Plan};
-use crate::paths::{file_name, is_bare, is_library_name};
+use crate::paths::{base_name, file_name, has_in_name, is_bare, is_library_name, nearest};
 use crate::record::stacks::kernel;
 use crate::record::stacks::source::{Sighting, Version};
 
@@ -27,7 +28,16 @@ struct Wanted {
     name: String,
     /// If it is a path, or a program's name.
     file: Option<PathBuf>,
+    /// Whether something has had that very name. Until then, a part of a name will do.
+    is_exact: bool,
     is_seen: bool,
+}
+
+impl Wanted {
+    fn is_name_of(&self, path: &Path) -> bool {
+        is_bare(Path::new(&self.name)) && is_library_name(&file_name(path), &self.name)
+            || self.file.as_ref().and_then(|file| file.canonicalize().ok()).as_deref() == Some(path)
+    }
 }
 
 pub struct Module {
@@ -88,7 +98,12 @@ impl Modules {
         let wanted = libraries.iter().map(|name| {
             let file =
                 if is_bare(Path::new(name)) { which::which(name).ok() } else { Some(name.into()) };
-            Wanted { name: name.to_string_lossy().into_owned(), file, is_seen: false }
+            Wanted {
+                name: name.to_string_lossy().into_owned(),
+                file,
+                is_exact: false,
+                is_seen: false,
+            }
         });
         Self {
             wanted: wanted.collect(),
@@ -102,8 +117,13 @@ impl Modules {
         !self.wanted.is_empty()
     }
 
-    pub fn never_seen(&self) -> impl Iterator<Item = &str> {
-        self.wanted.iter().filter(|wanted| !wanted.is_seen).map(|wanted| &*wanted.name)
+    /// A sentence for each name that matched nothing.
+    pub fn misses(&self) -> impl Iterator<Item = String> {
+        self.wanted.iter().filter(|wanted| !wanted.is_seen).map(|Wanted { name, .. }| {
+            let loaded = self.all.iter().filter_map(|module| module.path.file_name()?.to_str());
+            let nearest = list(nearest(loaded, base_name(name)).iter().take(3), 3);
+            format!("The command never loaded {name}; the nearest names are {nearest}.")
+        })
     }
 
     /// Also returns whether it is new.
@@ -125,19 +145,24 @@ impl Modules {
     /// Without names, that goes for the libraries of the user's own that a program `is_linked` with.
     pub fn is_wanted(&mut self, id: ModuleId, is_linked: bool) -> bool {
         let Module { path, is_wanted, .. } = &mut self.all[id as usize];
-        let mut is_named = false;
+        let path_text = path.to_string_lossy();
         for wanted in &mut self.wanted {
-            let is_file = wanted.file.as_ref().and_then(|file| file.canonicalize().ok()).as_ref()
-                == Some(&*path);
-            if is_file
-                || is_bare(Path::new(&wanted.name))
-                    && is_library_name(&file_name(path), &wanted.name)
-            {
-                (wanted.is_seen, is_named) = (true, true);
+            // A name of a letter or two would be part of nearly everything.
+            let is_part =
+                !wanted.is_exact && wanted.name.len() > 3 && has_in_name(&path_text, &wanted.name);
+            if is_part || wanted.is_name_of(path) {
+                (wanted.is_seen, *is_wanted) = (true, true);
             }
         }
-        *is_wanted |= is_named || self.wanted.is_empty() && is_linked && !is_system_path(path);
+        *is_wanted |= self.wanted.is_empty() && is_linked && !is_system_path(path);
         *is_wanted
+    }
+
+    /// To be called with all that a process has mapped, before any of it is asked about.
+    pub fn note_names(&mut self, mapped: &[MappedCode]) {
+        for wanted in self.wanted.iter_mut().filter(|wanted| !wanted.is_exact) {
+            wanted.is_exact = mapped.iter().any(|code| wanted.is_name_of(&code.path));
+        }
     }
 
     /// The plan is made once, for all the processes and times that load the file.

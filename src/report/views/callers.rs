@@ -1,0 +1,122 @@
+//! For each function asked about: who calls it and what it calls, with time, counts and call sites.
+
+use std::cmp::Reverse;
+use std::io;
+
+use super::table::{self, Row};
+use super::{Page, calls_of, grouped, names};
+use crate::english::list;
+use crate::escape::printable;
+use crate::model::{Call, CallIndex, Function, FunctionId, FunctionKind, Origin};
+use crate::paths::base_name;
+use crate::report::{how_totals_are_known, omission};
+
+const UNASKED_FUNCTIONS: usize = 3;
+const MOST_FUNCTIONS: usize = 20;
+const MOST_ROWS: usize = 10;
+
+pub fn write(page: &mut Page) -> io::Result<()> {
+    let profile = page.profile;
+    let mut chosen: Vec<_> = page.screen.focus.iter().map(|&id| &profile.functions[id]).collect();
+    chosen.sort_by(|a, b| b.total_samples.total_cmp(&a.total_samples));
+    if chosen.is_empty() {
+        let is_users = |function: &&Function| function.kind != FunctionKind::Overhead;
+        chosen.extend(profile.functions.iter().filter(is_users).take(UNASKED_FUNCTIONS));
+    }
+    let (incoming, outgoing) = (CallIndex::by_callee(profile), CallIndex::by_caller(profile));
+    for function in chosen.iter().take(MOST_FUNCTIONS) {
+        heading(page, function)?;
+        let calls =
+            |index: &CallIndex| index.of(function.id).map(|at| &profile.calls[at]).collect();
+        side(page, "called by", calls(&incoming), |call| call.caller)?;
+        side(page, "calls", calls(&outgoing), |call| Some(call.callee))?;
+        page.out.end()?;
+    }
+    if let more @ 1.. = chosen.len().saturating_sub(MOST_FUNCTIONS) {
+        page.paragraph(&format!("{more} more functions match, with less time."))?;
+    }
+    omission(profile).iter().try_for_each(|sentence| page.paragraph(sentence))?;
+    page.small_print(&format!("{} Shares are of all samples.", how_totals_are_known(profile)))
+}
+
+fn heading(page: &mut Page, function: &Function) -> io::Result<()> {
+    page.heading(&names::shorten(&function.label(), page.screen.width))?;
+    let mut facts = vec![
+        format!(
+            "total {} ({})",
+            page.total_share(function.total_samples),
+            page.time(function.total_samples)
+        ),
+        format!("self {}", page.share(function.self_samples as f64)),
+    ];
+    facts.extend(function.calls.map(|_| format!("calls {}", calls_of(function))));
+    facts.push(format!("in {}", page.profile.object_name(function)));
+    let place = function.file.as_deref().zip(function.line);
+    facts.extend(place.map(|(file, line)| format!("at {}:{line}", base_name(file))));
+    page.paragraph(&printable(&format!("  {}", facts.join(", "))))
+}
+
+/// `other` gives the far end of a call.
+fn side(
+    page: &mut Page,
+    title: &str,
+    mut calls: Vec<&Call>,
+    other: fn(&Call) -> Option<FunctionId>,
+) -> io::Result<()> {
+    calls.sort_by(|a, b| b.samples.total_cmp(&a.samples).then(b.count.cmp(&a.count)));
+    let rest = if calls.len() > MOST_ROWS + 1 { calls.split_off(MOST_ROWS) } else { Vec::new() };
+    let row = |call: &&Call| Row {
+        name: other(call)
+            .map_or("<outside>".into(), |id| page.profile.functions[id].label().into()),
+        tail: how(call).into(),
+        remark: sites(page, call),
+        ..figures(page, call.samples, call.count)
+    };
+    let mut rows: Vec<_> = calls.iter().map(row).collect();
+    if !rest.is_empty() {
+        let count = rest.iter().filter_map(|call| call.count).reduce(u64::saturating_add);
+        let samples = rest.iter().map(|call| call.samples).sum();
+        rows.push(Row { name: format!("{} more", rest.len()), ..figures(page, samples, count) });
+    }
+    if rows.is_empty() {
+        Ok(())
+    } else {
+        table::write(page, &["total", "time", "count", title, "at"], &rows)
+    }
+}
+
+fn figures(page: &Page, samples: f64, count: Option<u64>) -> Row {
+    let time = if samples > 0.0 {
+        [page.total_share(samples), page.time(samples)]
+    } else {
+        Default::default()
+    };
+    let figures = time.into_iter().chain([count.map(grouped).unwrap_or_default()]).collect();
+    Row { figures, percent: page.profile.percent(samples), ..Row::default() }
+}
+
+fn how(call: &Call) -> &'static str {
+    match call.origin {
+        _ if call.is_only_possible() => " (perhaps)",
+        Origin::Tail => " (tail call)",
+        Origin::Indirect => " (perhaps indirectly)",
+        Origin::Inferred => " (inferred)",
+        Origin::Counted | Origin::Sampled => "",
+    }
+}
+
+/// The lines in the caller, the costliest first.
+fn sites(page: &Page, call: &Call) -> String {
+    let mut sites = page.profile.sites_of(call).to_vec();
+    sites.sort_by_key(|site| Reverse((site.samples, site.count)));
+    let mut lines: Vec<_> = sites.iter().filter_map(|site| site.line).collect();
+    if lines.is_empty() {
+        lines.extend(call.line);
+    }
+    match call.caller.and_then(|id| page.profile.functions[id].file.as_deref()) {
+        Some(file) if !lines.is_empty() => {
+            printable(&format!("{}:{}", base_name(file), list(lines.iter(), 3))).into()
+        }
+        _ => String::new(),
+    }
+}

@@ -1,0 +1,115 @@
+//! The summary's rows, with unnamed code grouped under the named function that it ran beneath.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::table::Row;
+use super::{Page, calls_of};
+use crate::escape::printable;
+use crate::model::{Function, FunctionId, FunctionKind, Profile};
+use crate::paths::base_name;
+
+/// An object, and the nearest named function further out.
+type Beneath = (Option<usize>, Option<FunctionId>);
+
+#[derive(Default)]
+struct Group {
+    members: BTreeSet<FunctionId>,
+    own: u64,
+    total: u64,
+}
+
+/// Most self time first.
+pub fn rows(page: &Page, most: usize) -> Vec<Row> {
+    let profile = page.profile;
+    let groups = groups(profile);
+    let is_grouped = |function: &Function| !groups.is_empty() && is_unnamed(function);
+    let listed = profile
+        .functions
+        .iter()
+        .filter(|at| at.self_samples > 0 || profile.total_samples == 0 && at.calls.is_some());
+    let single = listed.filter(|function| !is_grouped(function)).take(most);
+    let mut rows: Vec<_> =
+        single.map(|function| (function.self_samples, of_function(page, function))).collect();
+    let sampled = groups.iter().filter(|(_, group)| group.own > 0);
+    rows.extend(sampled.map(|(&beneath, group)| (group.own, of_group(page, beneath, group))));
+    rows.sort_by_key(|&(samples, _)| Reverse(samples));
+    rows.retain(|&(samples, _)| is_visible(profile, samples));
+    rows.into_iter().take(most).map(|(_, row)| row).collect()
+}
+
+/// Whether a row would show more than 0.0%.
+pub fn is_visible(profile: &Profile, samples: u64) -> bool {
+    let hottest = profile.functions.first().map_or(0, |function| function.self_samples);
+    samples >= profile.total_samples.div_ceil(2000).min(hottest.div_ceil(20))
+}
+
+pub fn is_unnamed(function: &Function) -> bool {
+    function.kind == FunctionKind::Unnamed
+}
+
+fn groups(profile: &Profile) -> BTreeMap<Beneath, Group> {
+    let mut groups: BTreeMap<Beneath, Group> = BTreeMap::new();
+    for stack in &profile.stacks {
+        let (mut named, mut seen, mut last) = (None, BTreeSet::new(), None);
+        for function in stack.frames.iter().rev().map(|&id| &profile.functions[id]) {
+            last = is_unnamed(function).then_some((function.object, named));
+            seen.extend(last);
+            if matches!(function.kind, FunctionKind::Function | FunctionKind::Inlined) {
+                named = Some(function.id);
+            }
+        }
+        seen.into_iter()
+            .for_each(|beneath| groups.entry(beneath).or_default().total += stack.samples);
+        if let Some(group) = last.and_then(|beneath| groups.get_mut(&beneath)) {
+            group.own += stack.samples;
+            group.members.insert(stack.frames[0]);
+        }
+    }
+    groups
+}
+
+fn of_function(page: &Page, function: &Function) -> Row {
+    let (own, total) = (function.self_samples as f64, function.total_samples);
+    let calls = function.calls.filter(|&calls| calls > 0 && function.calls_exact && total > 0.0);
+    let each =
+        calls.map(|calls| page.time(total / calls.saturating_add(function.recursive_calls) as f64));
+    let waiting = function.waiting_samples.filter(|&samples| samples > 0);
+    let figures = vec![
+        page.share(own),
+        waiting.map(|samples| page.share(samples as f64)).unwrap_or_default(),
+        if total > own { page.total_share(total) } else { page.share(total) },
+        calls_of(function),
+        each.map(|each| format!("{}{each}", if total > own { page.estimate_mark() } else { "" }))
+            .unwrap_or_default(),
+    ];
+    let line = function.lines.iter().flatten().find_map(|at| at.file.as_deref().zip(at.line));
+    let remark = match line.or(function.file.as_deref().zip(function.line)) {
+        Some((file, line)) => format!("{}:{line}", base_name(file)),
+        None if page.profile.objects.len() > 1 && function.address.is_some() => {
+            page.profile.object_name(function).into()
+        }
+        None => String::new(),
+    };
+    Row {
+        figures,
+        name: function.label().into(),
+        remark: printable(&remark).into(),
+        percent: page.profile.percent(own),
+        ..Row::default()
+    }
+}
+
+fn of_group(page: &Page, (object, named): Beneath, group: &Group) -> Row {
+    let profile = page.profile;
+    let lead =
+        format!("{} unnamed{}", group.members.len(), if named.is_some() { " under " } else { "" });
+    Row {
+        figures: vec![page.share(group.own as f64), String::new(), page.share(group.total as f64)],
+        lead,
+        name: named.map(|id| profile.functions[id].label().into()).unwrap_or_default(),
+        remark: printable(object.map_or("", |at| base_name(&profile.objects[at].path))).into(),
+        percent: profile.percent(group.own as f64),
+        ..Row::default()
+    }
+}

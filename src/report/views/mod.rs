@@ -1,0 +1,132 @@
+//! The views for people: `summary`, `tree` and `callers`. They fit a screen's width.
+
+mod callers;
+mod hottest;
+mod names;
+mod summary;
+mod table;
+mod tree;
+
+use std::io::{self, Write};
+
+use super::Format;
+use super::columns::{BOLD, Columns, DIM};
+use crate::model::{Doubt, Function, FunctionId, Inclusive, Note, NoteKind, Profile};
+
+/// What a view must know of its reader.
+#[derive(Clone, Debug)]
+pub struct Screen {
+    pub width: usize,
+    pub colour: bool,
+    /// The words that name the profile on a command line, for the commands that are suggested.
+    pub inputs: String,
+    /// The functions whose callers are wanted. If there are none, the hottest are taken.
+    pub focus: Vec<FunctionId>,
+}
+
+impl Default for Screen {
+    fn default() -> Self {
+        Self { width: 100, colour: false, inputs: String::new(), focus: Vec::new() }
+    }
+}
+
+pub use summary::{
+    MOST_FUNCTIONS as SUMMARY_ROWS, imbalance, notes_left_out as notes_not_in_summary,
+};
+
+pub fn write(
+    profile: &Profile,
+    format: Format,
+    screen: &Screen,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let mut page = Page { out: Columns::new(out, screen.colour), profile, screen };
+    match format {
+        Format::Tree => tree::write(&mut page)?,
+        Format::Callers => callers::write(&mut page)?,
+        _ => summary::write(&mut page)?,
+    }
+    page.out.flush()
+}
+
+/// The gravest first. Those that touch next to no time are left out unless `with_minor`.
+pub fn notes_in_order(notes: &[Note], with_minor: bool) -> Vec<&Note> {
+    let mut notes: Vec<_> = notes.iter().filter(|note| with_minor || !note.minor).collect();
+    notes.sort_by_key(|note| NoteKind::rank(&note.kind));
+    notes
+}
+
+/// Lines of at most `width` characters. All but the first are indented.
+pub fn wrap(text: &str, width: usize) -> Vec<String> {
+    let options = textwrap::Options::new(width)
+        .subsequent_indent("  ")
+        .word_splitter(textwrap::WordSplitter::NoHyphenation);
+    textwrap::wrap(text, options).into_iter().map(String::from).collect()
+}
+
+struct Page<'p> {
+    out: Columns<'p>,
+    profile: &'p Profile,
+    screen: &'p Screen,
+}
+
+impl Page<'_> {
+    fn heading(&mut self, text: &str) -> io::Result<()> {
+        self.out.style(BOLD).line(&super::shorten(text, self.screen.width))
+    }
+
+    fn paragraph(&mut self, text: &str) -> io::Result<()> {
+        wrap(text, self.screen.width).iter().try_for_each(|line| self.out.line(line))
+    }
+
+    fn small_print(&mut self, text: &str) -> io::Result<()> {
+        wrap(text, self.screen.width).iter().try_for_each(|line| self.out.style(DIM).line(line))
+    }
+
+    fn share(&self, samples: f64) -> String {
+        format!("{:.1}%", self.profile.percent(samples))
+    }
+
+    /// A share with what was called, which is an estimate where there are no stacks.
+    fn total_share(&self, samples: f64) -> String {
+        format!("{}{}", self.estimate_mark(), self.share(samples))
+    }
+
+    fn estimate_mark(&self) -> &'static str {
+        if self.profile.inclusive == Inclusive::Estimated { "~" } else { "" }
+    }
+
+    fn time(&self, samples: f64) -> String {
+        time(self.profile, samples)
+    }
+}
+
+/// Three digits, in the unit that suits them.
+fn time(profile: &Profile, samples: f64) -> String {
+    let seconds = profile.seconds(samples);
+    let units = [("s", 1.0), ("ms", 1e3), ("us", 1e6)];
+    let fits = |&(_, scale): &(&str, f64)| seconds * scale >= 0.9995 || seconds == 0.0;
+    let (unit, scale) = units.into_iter().find(fits).unwrap_or(("ns", 1e9));
+    let value = seconds * scale;
+    let decimals = [99.95, 9.995].iter().position(|&least| value >= least).unwrap_or(2);
+    format!("{value:.decimals$} {unit}")
+}
+
+/// With commas between the thousands.
+fn grouped(number: u64) -> String {
+    match number {
+        0..1000 => number.to_string(),
+        _ => format!("{},{:03}", grouped(number / 1000), number % 1000),
+    }
+}
+
+/// Its calls from others and from itself, marked if they are in doubt.
+fn calls_of(function: &Function) -> String {
+    let Some(calls) = function.calls else { return String::new() };
+    let mark = match function.doubt {
+        Some(Doubt::LowerBound) => "+",
+        _ if !function.calls_exact => "?",
+        _ => "",
+    };
+    format!("{}{mark}", grouped(calls.saturating_add(function.recursive_calls)))
+}

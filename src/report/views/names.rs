@@ -1,0 +1,92 @@
+//! Fits long names into a column. They lose their template arguments first, and stay distinct.
+
+use rustc_hash::FxHashMap;
+
+/// Each name has a width of its own. Equal names stay equal.
+pub fn fit(names: &[(String, usize)]) -> Vec<String> {
+    let mut wholes: FxHashMap<String, Vec<&str>> = FxHashMap::default();
+    let short: Vec<_> = names.iter().map(|(name, width)| shorten(name, *width)).collect();
+    for ((whole, _), short) in names.iter().zip(&short) {
+        let alike = wholes.entry(short.clone()).or_default();
+        if !alike.contains(&&**whole) {
+            alike.push(whole);
+        }
+    }
+    let tell_apart = |((whole, width), short): (&(String, usize), &String)| {
+        let alike = &wholes[short];
+        match alike.iter().position(|other| other == whole) {
+            Some(position) if alike.len() > 1 => {
+                let number = format!(" #{}", position + 1);
+                shorten(whole, width.saturating_sub(number.len())) + &number
+            }
+            _ => short.clone(),
+        }
+    };
+    names.iter().zip(&short).map(tell_apart).collect()
+}
+
+pub fn shorten(name: &str, width: usize) -> String {
+    let fits = |text: &String| text.chars().count() <= width;
+    let without_arguments =
+        [usize::MAX, 3, 2, 1, 0].into_iter().map(|depth| elide(name, ['<', '>'], depth));
+    without_arguments.clone().find(fits).unwrap_or_else(|| {
+        let bare = elide(&elide(name, ['<', '>'], 0), ['(', ')'], 0);
+        // The end says most about a function.
+        let excess = (bare.chars().count() + 1).saturating_sub(width.max(2));
+        if fits(&bare) {
+            bare
+        } else {
+            ['…'].into_iter().chain(bare.chars().skip(excess)).collect()
+        }
+    })
+}
+
+/// Puts `…` for what lies more than `kept` deep in brackets that follow a name.
+fn elide(name: &str, [open, close]: [char; 2], kept: usize) -> String {
+    let (mut text, mut depth) = (String::new(), 0_usize);
+    for (position, character) in name.char_indices() {
+        let before = &name[..position];
+        let follows_name = before.ends_with(|c: char| c.is_alphanumeric() || c == '_' || c == '>')
+            && !before.ends_with("operator");
+        if character == close && depth > 0 && !before.ends_with('-') {
+            depth -= 1;
+        }
+        if depth <= kept {
+            text.push(character);
+        }
+        if character == open && (depth > 0 || follows_name) {
+            text.extend((depth == kept).then_some('…'));
+            depth += 1;
+        }
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LONG: &str = "std::map<std::pair<int, long>, char>::find(std::pair<int, long> const&)";
+
+    #[test]
+    fn template_arguments_go_first_and_the_innermost_before_the_others() {
+        assert_eq!(shorten(LONG, 80), LONG);
+        assert_eq!(
+            shorten(LONG, 65),
+            "std::map<std::pair<…>, char>::find(std::pair<int, long> const&)"
+        );
+        assert_eq!(shorten(LONG, 40), "std::map<…>::find(std::pair<…> const&)");
+        assert_eq!(shorten(LONG, 20), "std::map<…>::find(…)");
+        assert_eq!(shorten(LONG, 12), "……>::find(…)");
+        assert_eq!(shorten("<T as Add<u8>>::operator<", 24), "<T as Add<…>>::operator<");
+    }
+
+    #[test]
+    fn names_stay_distinct() {
+        let names = ["add<unsigned long>", "add<unsigned char>", "add<unsigned long>", "sub"];
+        assert_eq!(
+            fit(&names.map(|name| (name.into(), 10))),
+            ["add<…> #1", "add<…> #2", "add<…> #1", "sub"]
+        );
+    }
+}

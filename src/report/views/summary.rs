@@ -1,0 +1,253 @@
+//! The answer on one screen: what ran, where its time went, what to doubt, and what to type next.
+
+use std::cmp::Reverse;
+use std::io;
+
+use super::table::{self, Row};
+use super::{Page, Screen, grouped, hottest, names, notes_in_order, time, tree, wrap};
+use crate::english::list;
+use crate::escape::{printable, shell_word};
+use crate::model::{
+    Clock, Function, FunctionKind, Inclusive, Note, NoteKind, Profile, Sampler, Source,
+};
+use crate::paths::base_name;
+use crate::report::{omission, samples_by_object, shorten, title};
+
+const MOST_LINES: usize = 40;
+pub const MOST_FUNCTIONS: usize = 10;
+const LEAST_FUNCTIONS: usize = 3;
+const MOST_LIBRARIES: usize = 4;
+const MOST_PATH_LINES: usize = 2;
+const MOST_NOTE_LINES: usize = 7;
+
+pub fn write(page: &mut Page) -> io::Result<()> {
+    let (profile, width) = (page.profile, page.screen.width);
+    let facts: Vec<_> = facts(page).iter().flat_map(|fact| wrap(&printable(fact), width)).collect();
+    let (libraries, path) = (libraries(page), hottest_path(page));
+    let notes = shown_notes(profile, page.screen).0;
+    let next = next_commands(page);
+    // Each part has a blank line before it, and all but the notes a heading.
+    let size = |lines: usize, more: usize| if lines > 0 { lines + more } else { 0 };
+    let others = 1
+        + facts.len()
+        + size(libraries.len(), 2)
+        + size(path.len(), 2)
+        + size(notes.len(), 1)
+        + size(next.len(), 1);
+    let functions = hottest::rows(
+        page,
+        MOST_LINES.saturating_sub(others + 2).clamp(LEAST_FUNCTIONS, MOST_FUNCTIONS),
+    );
+
+    page.heading(&printable(&title(profile)))?;
+    facts.iter().try_for_each(|line| page.out.line(line))?;
+    let headings = ["self", "waiting", "total", "calls", "per call", "function", "where"];
+    for (headings, rows) in
+        [(&["self", "time", "library", ""][..], libraries), (&headings, functions)]
+    {
+        if !rows.is_empty() {
+            page.out.end()?;
+            table::write(page, headings, &rows)?;
+        }
+    }
+    if let [heading, lines @ ..] = &path[..] {
+        page.out.end()?;
+        page.heading(heading)?;
+        lines.iter().try_for_each(|line| page.out.line(line))?;
+    }
+    for lines in [notes, next].iter().filter(|lines| !lines.is_empty()) {
+        page.out.end()?;
+        lines.iter().try_for_each(|line| page.out.line(line))?;
+    }
+    Ok(())
+}
+
+/// Those that there was no room for, or that touch next to no time.
+pub fn notes_left_out<'p>(profile: &'p Profile, screen: &Screen) -> Vec<&'p Note> {
+    shown_notes(profile, screen).1
+}
+
+fn facts(page: &Page) -> Vec<String> {
+    let profile = page.profile;
+    let recorder = match (profile.sampler, profile.source) {
+        (Some(Sampler::Perf), _) => "perf",
+        (Some(Sampler::Portable), _) => "ptrace",
+        (_, Source::LdProfile) => "ld.so",
+        (_, Source::Gmon) => "-pg",
+        (_, Source::Gperftools) => "gperftools",
+        _ => "soprof",
+    };
+    let scope = match (profile.source, profile.objects.first()) {
+        (Source::LdProfile | Source::Gmon, Some(object)) => {
+            format!(" in {} itself", base_name(&object.path))
+        }
+        _ if profile.threads.len() > 1 => format!(" in {} threads", profile.threads.len()),
+        _ => String::new(),
+    };
+    let mut first = format!(
+        "{} of {}{scope}: {} samples, taken by {recorder} at {:.0} Hz.",
+        page.time(profile.total_samples as f64),
+        profile.clock.description(),
+        grouped(profile.total_samples),
+        profile.seconds_per_sample.recip(),
+    );
+    let sum = |figure: fn(&Function) -> Option<u64>| {
+        profile.functions.iter().filter_map(figure).fold(0, u64::saturating_add) as f64
+    };
+    if profile.clock == Clock::Wall {
+        first += &format!(" {} of it is waiting.", page.share(sum(|at| at.waiting_samples)));
+    }
+    let counted = profile.objects.iter().filter(|object| {
+        profile.functions.iter().any(|at| at.object == Some(object.id) && at.calls.is_some())
+    });
+    let counted: Vec<_> = counted.map(|object| base_name(&object.path)).collect();
+    if profile.source == Source::Run && !counted.is_empty() {
+        let overhead = sum(|at| (at.kind == FunctionKind::Overhead).then_some(at.self_samples));
+        first += &format!(
+            " Counting calls in {} took {}.",
+            list(counted.iter(), 2),
+            page.share(overhead)
+        );
+    }
+    if profile.inclusive == Inclusive::Estimated {
+        first += " Times with ~ are estimated from call counts.";
+    }
+    imbalance(profile).into_iter().chain([first]).chain(omission(profile)).collect()
+}
+
+/// In a parallel job: the function in which the busiest rank is furthest from the mean.
+pub fn imbalance(profile: &Profile) -> Option<String> {
+    let ranks = Some(profile.processes.len()).filter(|&ranks| ranks > 1)?;
+    let spreads = profile.functions.iter().filter_map(|at| Some((at, at.per_process.as_deref()?)));
+    let (function, spread) =
+        spreads.max_by_key(|(_, spread)| (spread.max as f64 - spread.mean) as u64)?;
+    Some(format!(
+        "{ranks} ranks. The worst imbalance is in {}: {} in {}, against a mean of {}.",
+        names::shorten(&function.label(), 40),
+        time(profile, spread.max as f64),
+        base_name(&spread.worst),
+        time(profile, spread.mean)
+    ))
+}
+
+fn libraries(page: &Page) -> Vec<Row> {
+    let mut all: Vec<_> = samples_by_object(page.profile)
+        .filter(|&(_, samples)| samples > 0 && hottest::is_visible(page.profile, samples))
+        .map(|(object, samples)| (samples, printable(base_name(&object.path)).into_owned()))
+        .collect();
+    all.sort_by(|a, b| b.0.cmp(&a.0).then(a.1.cmp(&b.1)));
+    if all.len() > MOST_LIBRARIES + 1 {
+        let rest = all.split_off(MOST_LIBRARIES);
+        all.push((rest.iter().map(|(samples, _)| samples).sum(), format!("{} more", rest.len())));
+    }
+    let row = |(samples, name): (u64, String)| Row {
+        figures: vec![page.share(samples as f64), page.time(samples as f64)],
+        name,
+        ..Row::default()
+    };
+    if all.len() > 1 { all.into_iter().map(row).collect() } else { Vec::new() }
+}
+
+/// Its heading, and its lines. It loses frames from its outer end until it fits.
+fn hottest_path(page: &Page) -> Vec<String> {
+    let (steps, samples) = tree::hottest_path(page.profile);
+    let width = page.screen.width;
+    let labels: Vec<_> = steps
+        .iter()
+        .map(|step| names::shorten(&step.label(page.profile), width / 2).replace(' ', "\u{a0}"))
+        .collect();
+    let from = |first: usize| {
+        let text =
+            format!("  {}{}", if first > 0 { "… > " } else { "" }, labels[first..].join(" > "));
+        wrap(&text, width)
+    };
+    let start = labels
+        .iter()
+        .position(|label| label == "main")
+        .unwrap_or(0)
+        .max(labels.len().saturating_sub(width));
+    let lines = (start..labels.len())
+        .map(from)
+        .find(|lines| lines.len() <= MOST_PATH_LINES)
+        .filter(|_| labels.len() > 1);
+    let Some(lines) = lines else { return Vec::new() };
+    let heading = format!("Hottest path, with {} at its end", page.total_share(samples as f64));
+    [heading].into_iter().chain(lines.iter().map(|line| line.replace('\u{a0}', " "))).collect()
+}
+
+/// The lines of the gravest notes, and the other notes.
+fn shown_notes<'p>(profile: &'p Profile, screen: &Screen) -> (Vec<String>, Vec<&'p Note>) {
+    let (mut lines, mut left_out) = (Vec::new(), Vec::new());
+    for note in notes_in_order(&profile.notes, true) {
+        let is_about_names = note.kind == NoteKind::Stripped.name();
+        let message = is_about_names.then(|| unnamed_code(profile, screen)).flatten();
+        let text = format!("Note ({}): {}", note.kind, message.as_ref().unwrap_or(&note.message));
+        let mut more = wrap(&printable(&text), screen.width);
+        if lines.is_empty() {
+            more.truncate(MOST_NOTE_LINES);
+        }
+        if note.minor || lines.len() + more.len() > MOST_NOTE_LINES {
+            left_out.push(note);
+        } else {
+            lines.extend(more);
+        }
+    }
+    let kinds: Vec<_> =
+        left_out.iter().filter(|note| !note.minor).map(|note| printable(&note.kind)).collect();
+    if !kinds.is_empty() {
+        lines.push(shorten(
+            &format!("--verbose adds the notes {}.", list(kinds.iter(), 4)),
+            screen.width,
+        ));
+    }
+    (lines, left_out)
+}
+
+/// How much there is, and the command that fetches its names.
+fn unnamed_code(profile: &Profile, screen: &Screen) -> Option<String> {
+    let mut by_object = vec![0; profile.objects.len()];
+    for function in profile.functions.iter().filter(|function| hottest::is_unnamed(function)) {
+        by_object[function.object?] += function.self_samples;
+    }
+    let all = Some(by_object.iter().sum::<u64>()).filter(|&all| all > 0)?;
+    let most = profile.objects.iter().min_by_key(|object| Reverse(by_object[object.id]))?;
+    let (share, name) = (profile.percent(all as f64), base_name(&most.path));
+    let way_out = match most.build_id.is_some() && most.path.starts_with("/usr/") {
+        true => format!(
+            "To fetch them: DEBUGINFOD_URLS=https://debuginfod.elfutils.org/ soprof --debuginfod{}",
+            screen.inputs
+        ),
+        false => format!("If its debug file is in DIR: soprof --debug-dir DIR{}", screen.inputs),
+    };
+    Some(format!(
+        "{share:.0}% of the time is in code without names, most of it in {name}. {way_out}"
+    ))
+}
+
+fn next_commands(page: &Page) -> Vec<String> {
+    let Screen { inputs, width, .. } = page.screen;
+    let is_named = |at: &&Function| at.kind == FunctionKind::Function && at.self_samples > 0;
+    let hottest = page.profile.functions.iter().find(is_named).and_then(|function| {
+        let name =
+            if function.name.len() <= 30 { &function.name } else { function.symbol.as_ref()? };
+        Some(shell_word(format!("^{}$", regex::escape(&printable(name)))))
+    });
+    let callers = |focus: &str| format!("soprof --format callers{focus}{inputs}");
+    let focused = hottest.map(|pattern| callers(&format!(" --focus {pattern}")));
+    let commands = [
+        (
+            focused.filter(|command| command.len() + 20 <= *width).unwrap_or(callers("")),
+            "who calls what",
+        ),
+        (format!("soprof --format tree{inputs}"), "from the top"),
+        (format!("soprof annotate{inputs}"), "the hot lines"),
+        (format!("soprof -o report.html{inputs}"), "in a browser"),
+    ];
+    let column = commands.iter().map(|(command, _)| command.chars().count()).max().unwrap_or(0);
+    let line = |(command, purpose): (String, &str)| match column + 20 <= *width {
+        true => format!("  {command:column$}  # {purpose}"),
+        false => format!("  {command}"),
+    };
+    let lines = ["Next:".into()].into_iter().chain(commands.map(line));
+    lines.filter(|_| !page.profile.functions.is_empty()).collect()
+}

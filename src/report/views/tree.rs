@@ -1,0 +1,165 @@
+//! The call tree, from the top down.
+
+use std::cmp::Reverse;
+use std::io;
+
+use rustc_hash::FxHashMap;
+
+use super::Page;
+use super::table::{self, Row};
+use crate::escape::printable;
+use crate::model::Profile;
+use crate::report::call_paths::{self, Step};
+use crate::report::{how_totals_are_known, omission, title};
+
+/// Of what is shown. A smaller branch is folded with its like.
+const LEAST_SHARE: f64 = 0.01;
+/// A frame passes time on if one callee has this much of it.
+const PASSED_SHARE: f64 = 0.98;
+/// Fewer such frames in a row keep their own lines.
+const LEAST_FOLDED: usize = 3;
+const ROOT: usize = 0;
+
+struct Node {
+    step: Step,
+    total: u64,
+    own: u64,
+    is_recursive: bool,
+    /// Most samples first.
+    children: Vec<usize>,
+}
+
+/// A function that is called again further in goes on from its outermost call.
+fn build(profile: &Profile) -> Vec<Node> {
+    let node = |step| Node { step, total: 0, own: 0, is_recursive: false, children: Vec::new() };
+    let mut nodes = vec![node(Step::Deeper)];
+    let mut by_parent: FxHashMap<(usize, Step), usize> = FxHashMap::default();
+    for path in call_paths::of(profile) {
+        let mut open = vec![ROOT];
+        let mut depths: FxHashMap<Step, usize> = FxHashMap::default();
+        for step in path.frames {
+            let is_open =
+                |&depth: &usize| open.get(depth).is_some_and(|&at| nodes[at].step == step);
+            if let Some(depth) = depths.get(&step).copied().filter(is_open) {
+                open.truncate(depth + 1);
+                nodes[open[depth]].is_recursive = true;
+                continue;
+            }
+            let (parent, new) = (open[open.len() - 1], nodes.len());
+            let child = *by_parent.entry((parent, step)).or_insert(new);
+            if child == new {
+                nodes.push(node(step));
+                nodes[parent].children.push(new);
+            }
+            depths.insert(step, open.len());
+            open.push(child);
+        }
+        open.iter().for_each(|&at| nodes[at].total += path.samples);
+        nodes[open[open.len() - 1]].own += path.samples;
+    }
+    let totals: Vec<_> = nodes.iter().map(|node| node.total).collect();
+    for node in &mut nodes {
+        node.children.retain(|&child| totals[child] > 0);
+        node.children.sort_by_key(|&child| Reverse(totals[child]));
+    }
+    nodes
+}
+
+/// It takes the costliest callee for as long as that outweighs the function itself, and returns the
+/// samples at its end too.
+pub fn hottest_path(profile: &Profile) -> (Vec<Step>, u64) {
+    let nodes = build(profile);
+    let costliest = |node: &&Node| {
+        let child = &nodes[*node.children.first()?];
+        (child.total > node.own && child.total * 20 >= nodes[ROOT].total).then_some(child)
+    };
+    let path: Vec<_> = std::iter::successors(Some(&nodes[ROOT]), costliest).skip(1).collect();
+    (path.iter().map(|node| node.step).collect(), path.last().map_or(0, |node| node.total))
+}
+
+pub fn write(page: &mut Page) -> io::Result<()> {
+    let (profile, nodes) = (page.profile, build(page.profile));
+    let mut rows = Vec::new();
+    let mut pending = entries(&nodes, ROOT, None);
+    while let Some((entry, lead, indent)) = pending.pop() {
+        // Deep branches go on at the same depth, so that there is room for their names.
+        let (depth, most) = (lead.chars().count(), page.screen.width / 3);
+        let lead = if depth > most {
+            ['…'].into_iter().chain(lead.chars().skip(depth - most + 1)).collect()
+        } else {
+            lead
+        };
+        let (total, own, name, tail) = match entry {
+            Entry::Small { branches, total } => {
+                (total, 0, format!("{branches} more"), String::new())
+            }
+            Entry::Node(first) => {
+                let run = passing_run(&nodes, first);
+                let folded = if run.len() > LEAST_FOLDED { run.len() - 1 } else { 0 };
+                let (node, last) = (&nodes[first], run[folded]);
+                let mark = if node.is_recursive { " ↻" } else { "" };
+                let name = node.step.label(profile).into_owned();
+                if folded > 0 {
+                    pending.push((Entry::Node(last), format!("{indent}└ "), format!("{indent}  ")));
+                    (node.total, 0, name, format!(" and {} more frames", folded - 1))
+                } else {
+                    pending.extend(entries(&nodes, first, Some(&indent)));
+                    (node.total, node.own, name, mark.into())
+                }
+            }
+        };
+        let own_share = if own > 0 { page.share(own as f64) } else { String::new() };
+        let figures = vec![page.total_share(total as f64), own_share, page.time(total as f64)];
+        rows.push(Row {
+            figures,
+            lead,
+            name,
+            tail,
+            percent: profile.percent(own as f64),
+            ..Row::default()
+        });
+    }
+    page.heading(&printable(&title(profile)))?;
+    omission(profile).iter().try_for_each(|sentence| page.paragraph(sentence))?;
+    page.out.end()?;
+    table::write(page, &["total", "self", "time", "function", ""], &rows)?;
+    page.out.end()?;
+    let recursion = " ↻ is called again further in; those calls are added to this one.";
+    let has_recursion = rows.iter().any(|row| row.tail.contains('↻'));
+    page.small_print(&format!(
+        "{}{}",
+        how_totals_are_known(profile),
+        if has_recursion { recursion } else { "" }
+    ))
+}
+
+enum Entry {
+    Node(usize),
+    Small { branches: usize, total: u64 },
+}
+
+/// What hangs under `parent`, the last first. Each has what leads its line and its children's lines.
+fn entries(nodes: &[Node], parent: usize, indent: Option<&str>) -> Vec<(Entry, String, String)> {
+    let children = &nodes[parent].children;
+    let least = LEAST_SHARE * nodes[ROOT].total as f64;
+    let (large, small) =
+        children.split_at(children.partition_point(|&at| nodes[at].total as f64 >= least));
+    let total = small.iter().map(|&at| nodes[at].total).sum();
+    let rest = (!small.is_empty()).then_some(Entry::Small { branches: small.len(), total });
+    let all = large.iter().map(|&at| Entry::Node(at)).chain(rest);
+    let with_lines = |(position, entry)| match indent {
+        None => (entry, String::new(), String::new()),
+        Some(indent) if position == 0 => (entry, format!("{indent}└ "), format!("{indent}  ")),
+        Some(indent) => (entry, format!("{indent}├ "), format!("{indent}│ ")),
+    };
+    all.rev().enumerate().map(with_lines).collect()
+}
+
+/// `first` and those below it that get nearly all of its time.
+fn passing_run(nodes: &[Node], first: usize) -> Vec<usize> {
+    let least = PASSED_SHARE * nodes[first].total as f64;
+    let next = |&at: &usize| {
+        nodes[at].children.first().copied().filter(|&child| nodes[child].total as f64 >= least)
+    };
+    std::iter::successors(Some(first), next).collect()
+}

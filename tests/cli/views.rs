@@ -1,0 +1,213 @@
+//! The views for people, time by line, and the pictures. `golden.rs` has the views' exact text.
+
+use crate::support::plant::{self, Plant};
+use crate::support::*;
+
+fn recorded(compile: &str, seconds: f64) -> Dir {
+    let dir = Dir::by_clock(compile, "$T/driver.c");
+    dir.sh(&format!("soprof run --sampler portable -- ./prog {seconds}"));
+    dir
+}
+
+/// The share in the first column of the line that has `name`.
+#[track_caller]
+fn share(text: &str, name: &str) -> f64 {
+    let line = text.lines().find(|line| line.contains(name) && line.contains('%')).expect(text);
+    line.split('%').next().unwrap().trim().parse().expect(line)
+}
+
+#[test]
+fn the_views_give_the_shares_and_counts_that_the_source_has() {
+    let dir = recorded("cc -O2 -g $T/shares.c", 1.0);
+    let summary = dir.sh("soprof --format summary");
+    has(
+        &summary,
+        &["./prog 1", "of CPU time", "shares.c:", "main > run > costly > work", "--focus '^work$'"],
+    );
+    assert!(share(&summary, " work ") > 85.0 && summary.lines().count() <= 40);
+    let tree = dir.sh("soprof --format tree");
+    near(share(&tree, "cheap"), 10.0, 3.0);
+    assert_eq!(tree.matches("costly").count(), 1, "{tree}");
+    let callers = dir.sh("soprof --format callers --focus '^work$'");
+    near(share(&callers, "costly"), 90.0, 7.0);
+    assert_eq!(row(&callers, "shares.c:10")[3..], ["1", "cheap", "shares.c:10"]);
+    dir.fails("soprof --format callers --focus absent", &["no function that ran matches"]);
+}
+
+#[test]
+fn unnamed_code_is_grouped_under_the_function_that_it_ran_beneath() {
+    let dir = Dir::new();
+    dir.write("x.map", "{ global: run; local: *; };");
+    dir.build(
+        "cc -O2 -s -DBY_CLOCK -Wl,--version-script=x.map $T/planted.c",
+        "-DBY_CLOCK $T/driver.c",
+    );
+    let summary = dir.ok("soprof run --sampler portable -- ./prog 0.6").err;
+    assert!(share(&summary, "3 unnamed under run") > 85.0);
+    has(
+        &summary.replace("\n  ", " "),
+        &["without names, most of it in libx.so", "soprof --debug-dir DIR"],
+    );
+}
+
+#[test]
+#[ignore = "needs g++, Go and valgrind"]
+fn a_line_has_the_time_of_all_that_it_inlines_or_calls() {
+    let dir = Dir::new();
+    dir.write(
+        "x.cpp",
+        "#include <algorithm>\n#include <vector>\n\
+        __attribute__((noipa)) long lookup(int n) { std::vector<int> v(n); long hits = 0;\n\
+        for (int i = 0; i < n; i++) { v[i] = i;\n\
+        hits += std::find(v.begin(), v.end(), i) != v.end();\n\
+        } return hits; }\n\
+        extern \"C\" long run() { long few = lookup(30000);\n\
+        return few + lookup(90000); }\n",
+    );
+    dir.build("g++ -O2 -g x.cpp", "$T/driver.c");
+    dir.sh("soprof run --sampler portable -- ./prog 0");
+    let on_line = |options: &str, function: &str, field: &str, line: u32| {
+        let report = dir.report(&format!("--line {options}"));
+        let mut lines = report.function(function)[field].as_array().unwrap().iter();
+        let found =
+            lines.find(|at| at["line"] == line && at["file"].as_str().unwrap().ends_with("x.cpp"));
+        found.unwrap()["samples"].as_f64().unwrap() / report.total(function)
+    };
+    for options in ["", "--inlines"] {
+        assert!(on_line(options, "lookup", "line_totals", 5) > 0.9);
+        near(on_line(options, "run", "line_totals", 8), 0.9, 0.08);
+    }
+    near(on_line("--hide lookup", "run", "lines", 8), 0.9, 0.08);
+    dir.sh("soprof --line -o saved.json; soprof -o x.pb.gz; soprof -o callgrind.out");
+    near(on_line("saved.json", "run", "line_totals", 8), 0.9, 0.08);
+
+    let listing = dir.sh("soprof annotate --function '^run$'");
+    let total = row(&listing, "lookup(90000); }")[1].trim_end_matches('%');
+    near(total.parse().unwrap(), 88.0, 10.0);
+    let pprof = dir.sh("go tool pprof -top -lines -cum x.pb.gz | grep x.cpp");
+    for line in ["x.cpp:5", "x.cpp:8"] {
+        let figures = pprof.lines().find(|at| at.ends_with(line)).expect(&pprof);
+        assert!(
+            figures
+                .split_whitespace()
+                .nth(4)
+                .unwrap()
+                .trim_end_matches('%')
+                .parse::<f64>()
+                .unwrap()
+                > 75.0
+        );
+    }
+    assert_eq!(
+        dir.sh("callgrind_annotate callgrind.out x.cpp | grep -c '=> .*lookup (1x)'"),
+        "2\n"
+    );
+}
+
+#[test]
+#[ignore = "needs rustc"]
+fn rust_generics_are_told_apart_by_their_arguments() {
+    let dir = Dir::new();
+    dir.write(
+        "x.rs",
+        "#[inline(never)] fn f<T>(x: T) -> T { std::hint::black_box(x) }
+        #[unsafe(no_mangle)] extern \"C\" fn run() { f(1_u8); f(1_f32); f(2_f32); }",
+    );
+    dir.sh("rustc -g --edition 2024 --crate-type cdylib x.rs -o libx.so; cc $T/driver.c ./libx.so -o prog");
+    dir.sh("soprof run -- ./prog 0");
+    let report = dir.report("");
+    let calls = |argument: &str| {
+        report
+            .table("calls")
+            .into_iter()
+            .find(|(name, _)| name.starts_with("x::f") && name.ends_with(argument))
+    };
+    assert_eq!([calls("<u8>").unwrap().1, calls("<f32>").unwrap().1], [1, 2]);
+}
+
+#[test]
+#[ignore = "needs MPICH"]
+fn a_job_opens_with_its_ranks_and_shows_who_waits() {
+    let dir = Dir::by_clock("cc -O2 -g $T/demo.c", "$T/demo_main.c");
+    dir.sh("mpicc -O2 -DBY_CLOCK $T/ranks.c -L. -lx -Wl,-rpath,'$ORIGIN' -o ranks
+            mpirun -n 2 soprof run --wall -- ./ranks 0.5");
+    let summary = dir.sh("soprof --format summary");
+    assert!(
+        summary.lines().nth(1).unwrap().starts_with("2 ranks. The worst imbalance"),
+        "{summary}"
+    );
+    has(page_data(&dir.sh("soprof --format html"))["ranks"].as_str().unwrap(), &["2 ranks"]);
+    let report = dir.report("--per-process");
+    let finalize = report.names().into_iter().find(|name| name.ends_with("MPI_Finalize")).unwrap();
+    assert_eq!(report.function(finalize)["per_process"]["total"]["worst"], "soprof.data/rank-0");
+    has(&dir.sh("soprof -p --per-process"), &["Total seconds per process"]);
+}
+
+#[test]
+fn a_library_answers_to_a_part_of_its_name_or_folder() {
+    let dir = Dir::new();
+    dir.sh("mkdir Numeric; cc -O2 -fPIC -shared -DBY_CLOCK $T/shares.c -o Numeric/libscipy_openblas64_.so
+            cc -O2 -DBY_CLOCK $T/driver.c Numeric/*.so -o prog");
+    for part in ["openblas", "numeric"] {
+        dir.sh(&format!("soprof run --library {part} -- ./prog 0.1"));
+        assert_eq!(dir.report(&format!("--library {part}")).calls("work"), Some(2));
+    }
+    dir.fails(
+        "soprof --library scipy_openblsa",
+        &["nothing in the profile matches", "are libscipy_openblas64_.so"],
+    );
+}
+
+#[test]
+fn a_minor_note_waits_for_verbose_and_grave_ones_come_first() {
+    let dir = Dir::new();
+    let mut saved = dir.report(SAMPLE).0;
+    let note =
+        |kind: &str, minor| serde_json::json!({"kind": kind, "message": "M.", "minor": minor});
+    saved["notes"] =
+        vec![note("cut-stacks", true), note("no-lines", false), note("stale-profile", false)]
+            .into();
+    dir.write("saved.json", saved.to_string());
+    assert_eq!(
+        dir.ok("soprof saved.json").err,
+        "soprof: note (stale-profile): M.\nsoprof: note (no-lines): M.\n"
+    );
+    has(&dir.ok("soprof --verbose --format summary saved.json").err, &["note (cut-stacks)"]);
+    assert!(dir.report("saved.json").notes().contains(&"cut-stacks"));
+}
+
+#[test]
+fn thin_boxes_are_folded_and_say_so() {
+    let dir = Dir::new();
+    let first = plant::blank_functions(&dir, 5000);
+    plant::graph(&Plant::new(&dir, "libx.so"), first, &[2; 5000], &[]).save(&dir, "p");
+    has(
+        &dir.sh("soprof libx.so p --format flamegraph"),
+        &["5000 too thin to draw (10000 samples, 100.00%)"],
+    );
+}
+
+#[test]
+#[ignore = "needs script(1)"]
+fn a_diff_has_pictures_and_says_what_it_could_have_shown() {
+    let dir = recorded("cc -O2 -g $T/planted.c", 0.4);
+    dir.sh("mv soprof.data old; soprof run --sampler portable -o new -- ./prog 1.2");
+    dir.sh("soprof diff old new -o change.svg; soprof diff --inlines new old -o change.html");
+    let fill = |file: &str| {
+        let text = String::from_utf8(dir.read(file)).unwrap();
+        text.split("<title>sixty (").nth(1).unwrap().split("fill=\"#").nth(1).unwrap()[..6]
+            .to_owned()
+    };
+    assert!(fill("change.svg").starts_with("ff") && fill("change.html").ends_with("ff"));
+    has(
+        &String::from_utf8(dir.read("change.html")).unwrap(),
+        &["<td class=\"faster\">-0.", "<code>sixty</code>"],
+    );
+    has(
+        &dir.ok("soprof diff --fail-above 5 old old").err,
+        &["The gate of 5% passed", "of sampling noise"],
+    );
+    let shown = dir.sh("script -qec 'soprof diff old old' /dev/null");
+    has(&shown, &["can show a change in total time of", "changed less or not at all"]);
+    assert!(!shown.contains("sixty") && dir.sh("soprof diff old old").contains("sixty"));
+}

@@ -6,7 +6,8 @@
 #include <time.h>
 
 /* With BY_CLOCK a turn is a nanosecond of the thread's CPU time, so that shares of time do not
-   depend on the machine's speed, which drifts. The clock is read after so many passes. */
+   depend on the machine's speed, which drifts. The clock is read after so many passes, and less
+   often while much time is left, because the scheduler likes to switch threads there. */
 #ifdef BY_CLOCK
 static inline __attribute__((always_inline)) unsigned long cpu_nanoseconds(void) {
   struct timespec now;
@@ -14,8 +15,8 @@ static inline __attribute__((always_inline)) unsigned long cpu_nanoseconds(void)
   return now.tv_sec * 1000000000ul + now.tv_nsec;
 }
 #define REPEAT(turns, passes)                                                  \
-  for (unsigned long end = cpu_nanoseconds() + (turns); cpu_nanoseconds() < end;) \
-    for (int pass = 0; pass < (passes); pass++)
+  for (long end = cpu_nanoseconds() + (turns), left; (left = end - cpu_nanoseconds()) > 0;) \
+    for (long pass = (passes) * (1 + (left >> 21)); pass > 0; pass--)
 #else
 #define REPEAT(turns, passes) for (unsigned long turn = 0; turn < (turns); turn++)
 #endif

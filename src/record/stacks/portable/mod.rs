@@ -37,6 +37,7 @@ const MOST_INHERITED_TICKS: u64 = 4;
 
 /// From taking a thread's CPU to starting a tick, we need less than this.
 const WAKING_NANOSECONDS: u64 = 100_000;
+const TIMER_SLACK_NANOSECONDS: u64 = 50_000;
 
 /// What a thread did at the tick that stopped it. Only `Running` shows where CPU time goes: threads
 /// lose their CPUs at favourite places. Otherwise that time stays for a later sample.
@@ -255,9 +256,19 @@ impl Portable {
         let (pid, all) = (thread.pid, tracee.registers()?);
         let ((tick, then), usage) = (thread.asked?, thread.ledger.seen);
         let may_have_woken = thread.has_slept(now) && then.turns != usage.turns;
+        // If it shares our CPU, it stands at a random place only if we took that on time and kept it.
+        let is_at_chosen_place = match usage.turns.saturating_sub(then.turns) {
+            0 => false,
+            1 => self.pace.lateness > TIMER_SLACK_NANOSECONDS + WAKING_NANOSECONDS,
+            _ => true,
+        };
+        // A doubtful place is better than losing the time.
+        let patience = (MOST_SAVED_TICKS / 2 * self.pace.interval) as i64;
         let moment = if waits::is_waiting(tracee, &all, may_have_woken) {
             Moment::Waiting
-        } else if usage.queued.saturating_sub(then.queued) > now - tick + WAKING_NANOSECONDS {
+        } else if usage.queued.saturating_sub(then.queued) > now - tick + WAKING_NANOSECONDS
+            || is_at_chosen_place && thread.ledger.balance() < patience
+        {
             Moment::Queued
         } else {
             Moment::Running

@@ -11,6 +11,8 @@ use crate::record::stacks::kernel;
 /// Ticks are spread out so that sampling takes at most one part in so many of one CPU.
 const PARTS_OF_A_CPU: u64 = 10;
 const MILLISECOND: u64 = 1_000_000;
+/// Shorter than any program's turn on a CPU, and long enough for a tick's work.
+const TURN: u64 = MILLISECOND / 2;
 
 /// All times are in nanoseconds.
 pub struct Pace {
@@ -18,6 +20,8 @@ pub struct Pace {
     /// The period, or more where ticks cost too much.
     pub interval: u64,
     pub last_tick: u64,
+    /// How long after its time the last tick came.
+    pub lateness: u64,
     next: u64,
     /// The CPU time that sampling has taken since the last tick, and what a tick has cost of late.
     spent: u64,
@@ -38,6 +42,7 @@ impl Pace {
             period,
             interval,
             last_tick: next,
+            lateness: 0,
             next,
             spent: 0,
             cost: 0,
@@ -65,7 +70,7 @@ impl Pace {
         if now < self.next {
             return false;
         }
-        self.last_tick = now;
+        (self.last_tick, self.lateness) = (now, now - self.next);
         self.cost = (7 * self.cost + take(&mut self.spent)) / 8;
         let parts = if self.is_chosen_by_user { 3 } else { PARTS_OF_A_CPU };
         self.interval = self.period.max(self.cost * parts);
@@ -99,7 +104,7 @@ fn ask_for_short_turns() {
     unsafe {
         let mut ours: libc::sched_attr = std::mem::zeroed();
         if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut ours, size, 0) == 0 {
-            ours.sched_runtime = MILLISECOND / 10;
+            ours.sched_runtime = TURN;
             libc::syscall(libc::SYS_sched_setattr, 0, &raw const ours, 0);
         }
     }

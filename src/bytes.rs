@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Read};
 use std::ops::{Deref, Range};
 use std::path::Path;
 
-use memmap2::{Mmap, MmapMut, UncheckedAdvice};
+use memmap2::{Mmap, MmapMut, RemapOptions, UncheckedAdvice};
 use nix::errno::Errno;
 use nix::libc;
 use nix::unistd::{Whence, lseek};
@@ -43,7 +43,7 @@ impl Bytes {
     /// Reads a stream to its end, or just its start if `wanted` rejects that.
     /// Blocks of zeros take no memory: a large LD_PROFILE file is little else.
     pub fn read(mut stream: impl Read, wanted: impl Fn(&[u8]) -> bool) -> io::Result<Self> {
-        let mut data = Vec::new();
+        let mut map = MmapMut::map_anon(BLOCK)?;
         let mut extents: Vec<Range<usize>> = Vec::new();
         let mut block = Vec::with_capacity(BLOCK);
         let mut length = 0;
@@ -56,8 +56,10 @@ impl Bytes {
                 return Err(too_large());
             }
             if block != [0; BLOCK][..block.len()] {
-                data.try_reserve(BLOCK).map_err(|_| ErrorKind::OutOfMemory)?;
-                data.extend_from_slice(&block);
+                if length > map.len() {
+                    resize(&mut map, length + length / 8 + 16 * BLOCK)?;
+                }
+                map[range.clone()].copy_from_slice(&block);
                 match extents.last_mut() {
                     Some(last) if last.end == range.start => last.end = range.end,
                     _ => extents.push(range.clone()),
@@ -67,13 +69,7 @@ impl Bytes {
                 break;
             }
         }
-        let mut map = MmapMut::map_anon(length)?;
-        let mut rest = &data[..];
-        for extent in &extents {
-            let (part, after) = rest.split_at(extent.len());
-            map[extent.clone()].copy_from_slice(part);
-            rest = after;
-        }
+        resize(&mut map, length)?;
         Ok(Self { map: map.make_read_only()?, extents, mapped_from_file: false })
     }
 
@@ -144,6 +140,15 @@ pub fn prepare_heap() {
 /// The error for data that expands past [`MAX_EXPANDED`].
 pub fn too_large() -> io::Error {
     io::Error::new(ErrorKind::FileTooLarge, "it expands past the limit of 2 GiB")
+}
+
+/// The kernel moves the pages, so the data is never held twice.
+fn resize(map: &mut MmapMut, length: usize) -> io::Result<()> {
+    // SAFETY: the map is anonymous, so all of any length is there, and nothing points into it.
+    #[expect(unsafe_code)]
+    unsafe {
+        map.remap(length, RemapOptions::new().may_move(true))
+    }
 }
 
 fn extents(file: &File, length: usize) -> nix::Result<Vec<Range<usize>>> {

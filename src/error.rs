@@ -30,7 +30,9 @@ impl Error {
             NotFound | NotADirectory | IsADirectory => "Check the path.",
             PermissionDenied | ReadOnlyFilesystem => "Check the permissions, or use another path.",
             StorageFull | QuotaExceeded => "Free some space, or write to another disk with -o.",
-            OutOfMemory => "Raise the memory limit, or give the file uncompressed and by name.",
+            OutOfMemory => {
+                "Raise the memory limit (ulimit -v), or give the file uncompressed and by name."
+            }
             FileTooLarge if action == "write" => "Raise the limit on file size (ulimit -f).",
             FileTooLarge => "If it is a real profile, give it uncompressed and by name.",
             _ => "Check that the file is whole and its disk is sound, then try again.",

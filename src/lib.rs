@@ -1,7 +1,7 @@
 //! Tells where the time goes in a shared library, without ever loading it.
 //!
 //! [`load`] takes what the `soprof` command takes: an ELF file and its `LD_PROFILE` data or
-//! `gmon.out`, a gperftools profile, a recording folder or a JSON report.
+//! `gmon.out`, a gperftools, perf, pprof or folded profile, a recording folder or a JSON report.
 //!
 //! ```
 //! let library = "tests/samples/x86_64/libsample.so";
@@ -28,11 +28,15 @@ mod elf;
 mod english;
 mod error;
 mod escape;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzzing;
 mod input;
 mod load;
 mod model;
 mod patch;
 mod paths;
+mod pprof_proto;
 mod record;
 mod report;
 

@@ -17,6 +17,7 @@ use crate::paths::base_name;
 
 /// If it `is_narrowed`, here or as the sides were made, the totals are those of what is left.
 pub fn diff(old: Profile, new: Profile, narrowing: &Narrowing, is_narrowed: bool) -> Result<Diff> {
+    let unit = common_unit(&old, &new)?;
     let notes = findings(&old, &new).iter().map(|at| notes::note(at, Vec::new())).collect();
     require_focus([&old, &new], narrowing)?;
     let cpu_seconds = old.cpu_seconds.zip(new.cpu_seconds);
@@ -28,7 +29,7 @@ pub fn diff(old: Profile, new: Profile, narrowing: &Narrowing, is_narrowed: bool
     let are_runs = [&old, &new]
         .iter()
         .all(|side| side.source == Source::Run && side.functions.iter().any(|f| f.calls.is_some()));
-    let periods = [old.seconds_per_sample, new.seconds_per_sample];
+    let periods = [old.period(), new.period()];
     let sides = [aggregated(old, narrowing)?, aggregated(new, narrowing)?];
     let [old_seconds, new_seconds] = sides.each_ref().map(|side| seconds(side, is_narrowed));
     let keys = keys(&sides);
@@ -79,6 +80,7 @@ pub fn diff(old: Profile, new: Profile, narrowing: &Narrowing, is_narrowed: bool
     };
     Ok(Diff {
         schema: SCHEMA,
+        unit,
         sampled: total((old_seconds, new_seconds)),
         what,
         command: cpu_seconds.map(total),
@@ -87,6 +89,17 @@ pub fn diff(old: Profile, new: Profile, narrowing: &Narrowing, is_narrowed: bool
         omitted_functions,
         notes,
     })
+}
+
+/// `None` for time.
+fn common_unit(old: &Profile, new: &Profile) -> Result<Option<String>> {
+    let [old, new] = [old, new].map(|side| side.unit.as_ref().map(|unit| unit.name.clone()));
+    if old != new {
+        let [old, new] = [&old, &new].map(|unit| unit.as_deref().unwrap_or("seconds"));
+        return Err(Error::new(format!("the old profile is in {old}, and the new one in {new}"))
+            .advise("Make both the same way, or choose what they share with --event."));
+    }
+    Ok(old)
 }
 
 fn calls_change(functions: &[Change]) -> CallsChange {
@@ -132,7 +145,7 @@ fn seconds(side: &Aggregated, is_narrowed: bool) -> f64 {
         true => compared_rows(side).map(|(id, _)| side.own[id]).sum(),
         false => header.total_samples,
     };
-    samples as f64 * header.seconds_per_sample
+    header.amount(samples as f64)
 }
 
 fn compared_rows(side: &Aggregated) -> impl Iterator<Item = (FunctionId, &Row)> {
@@ -232,7 +245,7 @@ fn figures(side: Aggregated, keys: Keys) -> Vec<(String, Figures)> {
     }
     let (merged, new_ids) = join::rows(side.evidence, &heads);
     let (own, merged_totals) = (merged.own_samples(), aggregate::derive(&merged).totals);
-    let seconds = |samples: f64| samples * merged.header.seconds_per_sample;
+    let seconds = |samples: f64| merged.header.amount(samples);
     let figures = |id: FunctionId| Figures {
         self_seconds: seconds(own[new_ids[id]] as f64),
         // Merging unrelated code makes cycles that are not real, so other rows keep their totals.
@@ -271,7 +284,7 @@ fn unlikeness(old: &Profile, new: &Profile) -> Option<Unlikeness> {
         |profile: &Profile| profile.functions.iter().any(|f| f.kind == FunctionKind::Inlined);
     let sees_all = |profile: &Profile| matches!(profile.source, Source::Stacks | Source::Run);
     if old.clock != new.clock {
-        Some(Unlikeness::Clocks { old: old.clock, new: new.clock })
+        Some(Unlikeness::Clocks { old: old.clock.clone(), new: new.clock.clone() })
     } else if old.source != new.source && !(sees_all(old) && sees_all(new)) {
         Some(Unlikeness::Recorders { old: old.source, new: new.source })
     } else if has_inlined(old) != has_inlined(new) {

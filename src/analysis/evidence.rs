@@ -5,7 +5,7 @@ use super::aggregate::CallGraph;
 use crate::elf::Binary;
 use crate::model::{
     Bin, Clock, Doubt, Finding, FunctionId, FunctionKind, Inclusive, LineSamples, Object,
-    ProcessTotal, Sampler, Samples, Source, Spread, Task, ThreadTotal,
+    ProcessTotal, Sampler, Samples, Source, Spread, Task, ThreadTotal, Unit,
 };
 
 pub struct Evidence {
@@ -24,6 +24,8 @@ pub struct Evidence {
     pub sites: Vec<CountedSite>,
     pub findings: Findings,
     pub has_lines: bool,
+    /// A saved report has no lines for the callers in its stacks, and no code.
+    pub is_from_report: bool,
     /// What [`Place::Saved`] refers to.
     pub saved_lines: Vec<Box<[LineSamples]>>,
     pub stated: Stated,
@@ -68,6 +70,8 @@ pub struct Header {
     pub clock: Clock,
     pub sampler: Option<Sampler>,
     pub seconds_per_sample: f64,
+    pub unit: Option<Unit>,
+    pub recorded_samples: Option<u64>,
     /// 0 if samples have no times.
     pub bucket_milliseconds: u32,
     /// Before any narrowing.
@@ -82,6 +86,13 @@ pub struct Header {
     pub command: Option<Vec<String>>,
     pub cpu_seconds: Option<f64>,
     pub objects: Vec<Object>,
+}
+
+impl Header {
+    /// In seconds, or else in its unit.
+    pub fn amount(&self, samples: f64) -> f64 {
+        samples * self.unit.as_ref().map_or(self.seconds_per_sample, |unit| unit.per_sample)
+    }
 }
 
 /// Code that is known to have run. The fields are those of [`crate::Function`].
@@ -152,7 +163,7 @@ pub enum Place {
     Sampled(Bin),
     /// An address within the call to the next frame.
     Call(u64),
-    /// On one of the lines at this index of [`Evidence::saved_lines`].
+    /// On one of the lines at this index of [`Evidence::saved_lines`], as the input states.
     Saved(u32),
 }
 

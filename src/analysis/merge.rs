@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
 
+use super::evidence::add_counts;
 use crate::english::span;
 use crate::error::{Error, Result};
 use crate::model::{
-    Arc, Clock, CountSet, CpuTime, CutPlace, Finding, Profile, RecordedObject, Recording, Sample,
-    SampleKey, Samples, Scope, Source, Task,
+    Arc, Clock, CountSet, CpuTime, CutPlace, Finding, NamedPlace, Profile, RecordedObject,
+    Recording, Sample, SampleKey, Samples, Scope, Source, Task, Unit,
 };
 
 /// What tells samples apart, besides their stacks. With the least, memory depends on the distinct
@@ -30,6 +31,7 @@ pub struct Merger {
     inputs: usize,
     total_samples: u64,
     weights: FxHashMap<SampleKey, u64>,
+    names: FxHashMap<NamedPlace, u32>,
     counts: Vec<CountSum>,
     /// The first finding of each kind, and all the files that had one.
     findings: Vec<(Finding, Vec<String>)>,
@@ -49,6 +51,7 @@ impl Merger {
             inputs: 0,
             total_samples: 0,
             weights: FxHashMap::default(),
+            names: FxHashMap::default(),
             counts: Vec::new(),
             findings: Vec::new(),
         }
@@ -78,8 +81,16 @@ impl Merger {
         if let Some(more) = input.exact_counts {
             sum.exact_counts.get_or_insert_default().add(more, &objects);
         }
+        let add_name = |name: NamedPlace| {
+            let name = NamedPlace { object: name.object.map(|at| objects[at as usize]), ..name };
+            *self.names.entry(name).or_insert_with_key(|name| {
+                sum.names.push(name.clone());
+                sum.names.len() as u32 - 1
+            })
+        };
+        let names: Vec<_> = input.names.into_iter().map(add_name).collect();
         let stacks =
-            sum.samples.stacks.graft(&input.samples.stacks, |frame| frame.renumbered(&objects));
+            sum.samples.stacks.graft(&input.samples.stacks, |at| at.renumbered(&objects, &names));
 
         let keeps_tasks =
             self.detail >= Detail::Inputs || input.tasks.iter().any(|task| task.tid.is_some());
@@ -167,6 +178,9 @@ fn add_arcs(sum: &mut FxHashMap<(Option<u64>, u64), u64>, arcs: &[Arc]) {
 fn properties(recording: &Recording) -> Recording {
     Recording {
         scope: recording.scope.clone(),
+        clock: recording.clock.clone(),
+        unit: recording.unit.clone(),
+        names: Vec::new(),
         command: recording.command.clone(),
         launcher: recording.launcher.clone(),
         objects: Vec::new(),
@@ -189,6 +203,7 @@ fn add_properties(sum: &mut Recording, input: &Recording) {
     sum.sampler = sum.sampler.filter(|&ours| Some(ours) == input.sampler);
     let buckets = [sum.bucket_milliseconds, input.bucket_milliseconds];
     sum.bucket_milliseconds = if buckets.contains(&0) { 0 } else { buckets[0].max(buckets[1]) };
+    sum.recorded_samples = add_counts(sum.recorded_samples, input.recorded_samples);
     sum.lost_samples = sum.lost_samples.saturating_add(input.lost_samples);
     sum.cut_samples = sum.cut_samples.saturating_add(input.cut_samples);
     let (ours, theirs) = (&mut sum.obstacles, input.obstacles);
@@ -236,8 +251,9 @@ fn mismatch(
     input: &Recording,
     input_counts: &[CountSet],
 ) -> Option<String> {
-    let sampling =
-        |recording: &Recording| (recording.source, recording.clock, recording.seconds_per_sample);
+    fn sampling(recording: &Recording) -> Sampling<'_> {
+        (recording.source, &recording.clock, recording.seconds_per_sample, &recording.unit)
+    }
     if let Some(cause) = other_sampling(sampling(sum), sampling(input)) {
         return Some(cause);
     }
@@ -278,8 +294,8 @@ fn counted_in_only_one<'r>(a: &'r Recording, b: &'r Recording) -> Option<&'r Pat
 pub(super) const OTHER_OBJECT: &str =
     "it is from another library or program, or another build of it";
 
-/// A recorder, its clock, and its seconds per sample.
-type Sampling = (Source, Clock, f64);
+/// A recorder, its clock, and what a sample stands for: seconds, or else a unit.
+pub(super) type Sampling<'r> = (Source, &'r Clock, f64, &'r Option<Unit>);
 
 /// Why samples from `theirs` cannot join `ours`.
 pub(super) fn other_sampling(ours: Sampling, theirs: Sampling) -> Option<String> {
@@ -288,6 +304,9 @@ pub(super) fn other_sampling(ours: Sampling, theirs: Sampling) -> Option<String>
     }
     if ours.1 != theirs.1 {
         return Some(format!("it is of {}, not {}", theirs.1.description(), ours.1.description()));
+    }
+    if ours.3 != theirs.3 {
+        return Some("it was sampled with another period".into());
     }
     let [our_rate, their_rate] = [ours.2, theirs.2].map(|seconds| seconds.recip().round());
     (ours.2 != theirs.2).then(|| format!("it was sampled at {their_rate} Hz, not {our_rate} Hz"))

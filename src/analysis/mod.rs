@@ -8,6 +8,7 @@ mod evidence;
 mod join;
 mod merge;
 mod name;
+mod named;
 mod notes;
 mod options;
 mod project;

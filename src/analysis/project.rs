@@ -51,6 +51,7 @@ pub fn project(mut aggregated: Aggregated, objects: &[Located], options: &Option
         functions: &functions,
         ids: &new_ids,
         objects,
+        saved_lines: &evidence.saved_lines,
         source_map,
         known: FxHashMap::default(),
     };
@@ -62,7 +63,7 @@ pub fn project(mut aggregated: Aggregated, objects: &[Located], options: &Option
             stacks::lay_out(&evidence.samples, &new_ids, &line_indices, frame_lines);
         timeline = options.timeline.then(|| stacks::timeline(&evidence, &positions)).flatten();
     }
-    if evidence.has_lines && !objects.is_empty() {
+    if evidence.has_lines && !evidence.is_from_report {
         if evidence.has_stacks {
             call_sites = lines.call_sites(&evidence.samples, &evidence.sites);
             let totals = lines.totals(&evidence.samples);
@@ -92,6 +93,8 @@ pub fn project(mut aggregated: Aggregated, objects: &[Located], options: &Option
         clock: header.clock,
         sampler: header.sampler,
         seconds_per_sample: header.seconds_per_sample,
+        unit: header.unit,
+        recorded_samples: header.recorded_samples,
         total_samples: header.total_samples,
         omitted_samples: header.total_samples - shown_samples,
         omitted_functions: header.omitted_functions.saturating_add(dropped - header.idle_functions),

@@ -86,6 +86,13 @@ impl<'r, 'a> RowTable<'r, 'a> {
         id
     }
 
+    /// For a row that has no code.
+    pub fn add_named(&mut self, row: Row) -> FunctionId {
+        self.rows.push(row);
+        self.codes.push(None);
+        FunctionId::new(self.rows.len() - 1)
+    }
+
     fn add(&mut self, object: usize, code: Option<Code>, row: Row) {
         self.ids[object].push(FunctionId::new(self.rows.len()));
         self.rows.push(Row { object: Some(object), ..row });
@@ -143,6 +150,7 @@ fn unknown(binary: Option<&Binary>, recorded: &RecordedObject) -> Row {
     }
     let name = match &*path {
         RecordedObject::KERNEL => "<kernel>".into(),
+        RecordedObject::LOST_CALLER => "<unknown caller>".into(),
         RecordedObject::UNMAPPED => "<unknown>".into(),
         path => format!("<unknown in {}>", base_name(path)),
     };

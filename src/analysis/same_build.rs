@@ -7,7 +7,9 @@ use std::path::Path;
 use crate::elf::{Binary, ControlFlow};
 use crate::english::span;
 use crate::error::{Error, Result};
-use crate::model::{Bin, Counting, Finding, Frame, Mapping, Recording, Region, Samples, Scope};
+use crate::model::{
+    Bin, Counting, Finding, Frame, Mapping, Recording, Region, Samples, Scope, Source,
+};
 
 /// The recording machine's page size is not stored, so any from 4 KiB to 256 KiB will do.
 fn is_rounded_out(code: &Range<u64>, pages: &Range<u64>) -> bool {
@@ -44,7 +46,10 @@ pub fn fits_return_addresses(binary: &Binary, recording: &Recording, index: usiz
     let follows_call = |&&offset: &&u64| {
         let site = binary.file.address_of_offset(offset.wrapping_sub(1));
         site.is_some_and(|site| {
-            binary.code_map().at(site).is_none() || control_flow.follows_call(site + 1)
+            // pprof's recorders may have stepped back into the call already.
+            binary.code_map().at(site).is_none()
+                || control_flow.follows_call(site + 1)
+                || recording.source == Source::Pprof && control_flow.follows_call(site + 2)
         })
     };
     binary.machine_code().is_none()

@@ -8,7 +8,7 @@ use super::aggregate::{self, CallGraph};
 use super::evidence::{
     CallCount, Evidence, Findings, Header, Link, Location, Place, Proof, Row, Stated, add_counts,
 };
-use super::merge::{OTHER_OBJECT, add_totals, cannot_add, other_sampling};
+use super::merge::{OTHER_OBJECT, Sampling, add_totals, cannot_add, other_sampling};
 use super::{join, notes};
 use crate::elf::names;
 use crate::error::{Error, Result};
@@ -34,6 +34,8 @@ pub fn evidence(profile: Profile) -> Evidence {
             idle_samples: profile.idle_samples,
             idle_functions: 0,
             seconds_per_sample: profile.seconds_per_sample,
+            unit: profile.unit,
+            recorded_samples: profile.recorded_samples,
             total_samples: profile.total_samples,
             omitted_functions: profile.omitted_functions,
             inclusive: profile.inclusive,
@@ -49,6 +51,7 @@ pub fn evidence(profile: Profile) -> Evidence {
         links: join::links(calls.iter().map(link).collect(), functions.len()),
         findings,
         has_lines: functions.iter().any(|function| function.lines.is_some()),
+        is_from_report: true,
         saved_lines,
         stated: Stated {
             graph: Some(CallGraph {
@@ -169,7 +172,7 @@ pub fn add_up(reports: Vec<(PathBuf, Profile)>) -> Result<Evidence> {
     if sum.header.total_samples > 0 {
         sum.findings.0.retain(|(finding, _)| !finding.is(NoteKind::NoSamples));
     }
-    if let Some(finding) = notes::few_samples(sum.header.total_samples) {
+    if let Some(finding) = notes::few_samples(&sum.header) {
         sum.findings.add(finding, Vec::new());
     }
     Ok(join_same_rows(sum))
@@ -196,8 +199,9 @@ fn as_summand(mut part: Evidence, path: &Path) -> Result<Evidence> {
 }
 
 fn mismatch(sum: &Evidence, part: &Evidence) -> Option<String> {
-    let sampling =
-        |at: &Evidence| (at.header.source, at.header.clock, at.header.seconds_per_sample);
+    fn sampling(Evidence { header, .. }: &Evidence) -> Sampling<'_> {
+        (header.source, &header.clock, header.seconds_per_sample, &header.unit)
+    }
     if let Some(cause) = other_sampling(sampling(sum), sampling(part)) {
         return Some(cause);
     }
@@ -225,6 +229,7 @@ fn append(mut sum: Evidence, part: Evidence, path: &Path) -> Result<Evidence> {
     // Only these are sure to be missing from the sum as well.
     header.omitted_functions = header.omitted_functions.min(more.omitted_functions);
     header.cpu_seconds = header.cpu_seconds.zip(more.cpu_seconds).map(|(a, b)| a + b);
+    header.recorded_samples = add_counts(header.recorded_samples, more.recorded_samples);
     header.idle_samples = add_counts(header.idle_samples, more.idle_samples);
     header.sampler = header.sampler.filter(|&ours| Some(ours) == more.sampler);
     if header.command != more.command {
@@ -283,7 +288,9 @@ fn join_same_rows(evidence: Evidence) -> Evidence {
         let symbol = row.symbol.as_deref().map(|symbol| names::parts(symbol).original);
         let is_inlined = row.kind == FunctionKind::Inlined;
         let declaration = is_inlined.then_some((&row.source_name, &row.file, row.line));
-        let identity = (row.object, row.kind, row.address, symbol, &row.stub_for, declaration);
+        let name = (row.address.is_none() && symbol.is_none()).then_some(&row.name);
+        let identity =
+            (row.object, row.kind, row.address, name, symbol, &row.stub_for, declaration);
         heads.push(*first_of.entry(identity).or_insert(id));
     }
     join::rows(evidence, &heads).0

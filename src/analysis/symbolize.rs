@@ -5,17 +5,19 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::evidence::{Findings, Link, Location, Place, Proof};
 use super::row_table::RowTable;
-use super::{Lines, Located, Options};
+use super::{Lines, Located, Options, named};
 use crate::elf::{Binary, Code, CodeKind, ControlFlow};
 use crate::model::{
-    Addresses, Arc, Bin, CountSet, Counting, Finding, Frame, FunctionId, RecordedObject, Recording,
-    Sample, Samples, StackId, StackTree,
+    Addresses, Arc, Bin, CountSet, Counting, Finding, Frame, FunctionId, LineSamples,
+    RecordedObject, Recording, Sample, Samples, StackId, StackTree,
 };
 
 pub struct Symbolized<'r, 'a> {
     pub recording: &'r Recording,
     pub table: RowTable<'r, 'a>,
     pub samples: Samples<Symbol>,
+    /// What [`Place::Saved`] refers to.
+    pub lines: Vec<Box<[LineSamples]>>,
     /// One for each pair of neighbouring frames, if the lines of calls are wanted.
     pub links: Vec<Link>,
     pub counts: Vec<ArcsByCallee<'r, 'a>>,
@@ -52,8 +54,10 @@ pub fn symbolize<'r, 'a>(
     }
     let sets = recording.counts.iter();
     let counts = sets.filter_map(|set| callees(&mut table, set, &mut findings)).collect();
+    let (named, lines) = named::locate(&mut table, &recording.names, options);
     let mut frames = FrameResolver {
         table,
+        named,
         objects: &recording.objects,
         recorded: &recording.samples.stacks,
         stacks: StackTree::default(),
@@ -70,7 +74,15 @@ pub fn symbolize<'r, 'a>(
         }
     }
     let samples = Samples { stacks: frames.stacks, list };
-    Symbolized { recording, table: frames.table, samples, links: frames.links, counts, findings }
+    Symbolized {
+        recording,
+        table: frames.table,
+        samples,
+        lines,
+        links: frames.links,
+        counts,
+        findings,
+    }
 }
 
 /// `None` if the object is missing, without which arcs cannot be placed.
@@ -137,6 +149,8 @@ pub fn owned_by(table: &mut RowTable, object: usize, owner: Option<(Code, Bin)>)
 
 struct FrameResolver<'r, 'a> {
     table: RowTable<'r, 'a>,
+    /// For each of the recording's names.
+    named: Vec<Option<Location>>,
     objects: &'r [RecordedObject],
     recorded: &'r StackTree<Frame>,
     stacks: StackTree<Symbol>,
@@ -168,6 +182,20 @@ impl FrameResolver<'_, '_> {
                 Frame::Native { object, address } => (object, address),
                 Frame::Range { object, bin } => {
                     new_parts.push((None, self.resolve_bin(object as usize, bin)));
+                    continue;
+                }
+                Frame::Named(name) => {
+                    let Some(location) = self.named[name as usize] else { continue };
+                    outer = self.callers[part.index()].filter(|_| callee.is_some());
+                    if outer.is_some() {
+                        break;
+                    }
+                    new_parts.push((Some(part), Symbol::Known(location)));
+                    callee = Some(Resolved {
+                        row: location.row,
+                        address: None,
+                        is_signal_return: false,
+                    });
                     continue;
                 }
             };
@@ -238,6 +266,7 @@ fn look_up(
     let within = recorded.wrapping_sub(step_back);
     let found = table.binary(object).and_then(|binary| match addresses {
         Addresses::Elf => Some((binary, within)),
+        Addresses::None => None,
         Addresses::FileOffsets => Some((binary, binary.file.address_of_offset(within)?)),
     });
     let Some((binary, within)) = found else {

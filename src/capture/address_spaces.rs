@@ -44,13 +44,13 @@ impl AddressSpaces {
         self.0.len()
     }
 
-    pub fn exit(&mut self, pid: u32) {
-        match self.0.get_mut(&pid) {
-            Some(AddressSpace { other_threads: count @ 1.., .. }) => *count -= 1,
-            _ => {
-                self.0.remove(&pid);
-            }
+    /// Returns whether that was its last thread.
+    pub fn exit(&mut self, pid: u32) -> bool {
+        if let Some(AddressSpace { other_threads: count @ 1.., .. }) = self.0.get_mut(&pid) {
+            *count -= 1;
+            return false;
         }
+        self.0.remove(&pid).is_some()
     }
 
     /// perf does not report unmapping, so there a closed library stays until another takes its place.

@@ -6,16 +6,15 @@ use rustc_hash::FxHashMap;
 
 use super::address_spaces::AddressSpaces;
 use super::counts;
-use super::events::{Event, EventKind, MappedCode, Snapshot, Weight};
+use super::events::{Event, EventKind, MappedCode, Weight};
+use super::generated::Generated;
 use super::tally::Tally;
 use super::tasks::Tasks;
-use super::unwinder::{self, Cursor, Unwinder, Unwound};
+use super::unwinder::Unwinder;
+use super::walker::Walker;
 use crate::elf::Binary;
-use crate::model::{
-    CutPlace, ExactCounts, Frame, Obstacles, RecordedObject, Sample, StackId, State, Task,
-};
+use crate::model::{CutPlace, ExactCounts, Frame, Obstacles, Sample, StackId, State, Task};
 
-const MOST_FRAMES: usize = 4096;
 const MOST_CUT_PLACES: usize = 100;
 
 /// The same for all mappings of one file.
@@ -26,7 +25,7 @@ pub trait MappedFiles<'a> {
     /// Hears of each mapping, before the program can delete or rebuild the file.
     fn open(&mut self, pid: u32, time: u64, mapped: &MappedCode) -> FileId;
 
-    /// Stands for code in no file, such as [`RecordedObject::KERNEL`].
+    /// Stands for code in no file, such as the kernel.
     fn without_file(&mut self, name: &'static str) -> FileId;
 
     /// Makes `file` one of the recording's objects, because a stack touches it. Returns its index.
@@ -37,6 +36,9 @@ pub trait MappedFiles<'a> {
 
     /// Only after [`Self::object`].
     fn binary(&self, file: FileId) -> Option<&Binary<'a>>;
+
+    /// The process's perf map from the byte `from` on, if it has one that can be trusted.
+    fn perf_map(&mut self, pid: u32, started: Option<u64>, from: u64) -> Vec<u8>;
 }
 
 #[derive(Clone, Copy)]
@@ -50,6 +52,9 @@ pub struct Collector<F> {
     pub tally: Tally,
     pub lost_samples: u64,
     pub cut_samples: u64,
+    /// Samples whose chain of frame pointers passed over a caller.
+    pub gap_samples: u64,
+    pub generated: Generated,
     pub obstacles: Obstacles,
     pub counts: Option<ExactCounts>,
     modules: Vec<FileId>,
@@ -71,6 +76,8 @@ impl<'a, F: MappedFiles<'a>> Collector<F> {
             tally: Tally::default(),
             lost_samples: 0,
             cut_samples: 0,
+            gap_samples: 0,
+            generated: Generated::default(),
             obstacles: Obstacles::default(),
             counts: None,
             modules: Vec::new(),
@@ -85,11 +92,14 @@ impl<'a, F: MappedFiles<'a>> Collector<F> {
 
     /// Events must come in the order of their times.
     pub fn take(&mut self, Event { time, pid, tid, kind }: Event) {
-        let start = *self.start.get_or_insert(time);
+        // perf gives the time 0 to what was there before it started.
+        self.start = self.start.or((time > 0).then_some(time));
+        let start = self.start.unwrap_or(0);
         let milliseconds = (time.saturating_sub(start) / 1_000_000).try_into().unwrap_or(u32::MAX);
         match kind {
             EventKind::Sample(snapshot) => {
-                let walked = self.walk(pid, &snapshot);
+                let frames = self.walker(pid, time).unwind(&snapshot);
+                let walked = self.intern(frames);
                 let (running, waiting) = match snapshot.weight {
                     Weight::Running { ticks, queued } => (ticks, queued),
                     Weight::Blocked(ticks) => {
@@ -99,6 +109,12 @@ impl<'a, F: MappedFiles<'a>> Collector<F> {
                 };
                 self.add(walked, (pid, tid), milliseconds, State::Running, running);
                 self.add(walked, (pid, tid), milliseconds, State::Waiting, waiting);
+            }
+            EventKind::Chain(chain) => {
+                let (frames, has_gap) = self.walker(pid, time).follow(&chain);
+                let walked = self.intern((frames, false));
+                self.gap_samples += if has_gap { chain.ticks } else { 0 };
+                self.add(walked, (pid, tid), milliseconds, State::Running, chain.ticks);
             }
             EventKind::StillWaiting(ticks) => {
                 if let Some(&walked) = self.waits.get(&tid) {
@@ -118,15 +134,21 @@ impl<'a, F: MappedFiles<'a>> Collector<F> {
             }
             EventKind::Exec(name) => {
                 self.spaces.exec(pid);
+                self.generated.exec(pid, time);
                 self.tasks.rename(tid, name);
             }
             EventKind::Rename(name) => self.tasks.rename(tid, name),
             EventKind::Fork { parent_pid, parent_tid } => {
                 self.spaces.fork(parent_pid, pid);
+                if pid != parent_pid {
+                    self.generated.fork(parent_pid, pid, time);
+                }
                 self.tasks.fork(parent_tid, tid);
             }
             EventKind::Exit => {
-                self.spaces.exit(pid);
+                if self.spaces.exit(pid) {
+                    self.generated.forget(pid);
+                }
                 self.waits.remove(&tid);
                 self.obstacles.ended_tasks += 1;
             }
@@ -176,83 +198,13 @@ impl<'a, F: MappedFiles<'a>> Collector<F> {
         }
     }
 
-    fn walk(&mut self, pid: u32, snapshot: &Snapshot) -> Walked {
-        let mut frames = Vec::new();
-        if snapshot.in_kernel {
-            frames.push(self.frame_without_file(RecordedObject::KERNEL));
-        }
-        let mut is_cut = false;
-        // During exec and exit, the user registers belong to no program.
-        if let Some(cursor) = Cursor::new(snapshot)
-            && (!snapshot.in_kernel || self.spaces.find(pid, cursor.pc()).is_some())
-        {
-            is_cut = !self.unwind(pid, cursor, &mut frames);
-        }
-        let stack = self.tally.stacks.intern(&frames).unwrap_or_else(|| {
-            let unmapped = self.frame_without_file(RecordedObject::UNMAPPED);
-            self.tally.stacks.push(None, unmapped)
-        });
+    fn walker(&mut self, pid: u32, time: u64) -> Walker<'_, F> {
+        let Self { files, spaces, unwinder, generated, .. } = self;
+        Walker { files, spaces, unwinder, generated, pid, time, frames: Vec::new() }
+    }
+
+    fn intern(&mut self, (frames, is_cut): (Vec<Frame>, bool)) -> Walked {
+        let stack = self.tally.stacks.intern(&frames).expect("a walk gives at least one frame");
         Walked { stack, is_cut }
-    }
-
-    fn frame_without_file(&mut self, name: &'static str) -> Frame {
-        let file = self.files.without_file(name);
-        Frame::Native { object: self.files.object(file), address: 0 }
-    }
-
-    /// Moves a cursor in soprof's own code to the program's. Returns false if the stack ends there.
-    fn leave_stubs(&mut self, pid: u32, cursor: &mut Cursor, frames: &mut Vec<Frame>) -> bool {
-        let Some(stubs) = self.spaces.stubs_at(pid, cursor.pc()) else { return true };
-        if let Some(origin) = stubs.origin(cursor.pc()) {
-            cursor.move_to(origin);
-            return true;
-        }
-        frames.push(self.frame_without_file(RecordedObject::OVERHEAD));
-        cursor.pop_return_address().is_some()
-    }
-
-    /// Returns whether the outermost frame was reached.
-    fn unwind(&mut self, pid: u32, mut cursor: Cursor, frames: &mut Vec<Frame>) -> bool {
-        let mut follows_signal = false;
-        // The frames after so many were worked out from the code, and are not confirmed yet.
-        let mut certain = None;
-        while frames.len() < MOST_FRAMES {
-            if cursor.is_interrupted && !self.leave_stubs(pid, &mut cursor, frames) {
-                break;
-            }
-            follows_signal &= cursor.is_interrupted;
-            let Some((file, offset)) = self.spaces.find(pid, cursor.instruction()) else { break };
-            let object = self.files.object(file);
-            // Readers step back one byte from every frame but the first and those after a signal.
-            let step_back = u64::from(!frames.is_empty() && !follows_signal);
-            let Some(binary) = self.files.binary(file) else {
-                // The offset lets a report name it, once the user has found the file.
-                let address = if self.files.is_file(file) { offset + step_back } else { 0 };
-                frames.push(Frame::Native { object, address });
-                break;
-            };
-            let Some(address) = binary.file.address_of_offset(offset) else {
-                frames.push(Frame::Native { object, address: 0 });
-                break;
-            };
-            if certain.is_some() && !unwinder::can_return_to(binary, address + 1) {
-                break;
-            }
-            if !cursor.is_interrupted && self.unwinder.is_planted_return(file, binary, address + 1)
-            {
-                frames.push(Frame::Native { object, address: address + 1 + step_back });
-                return true;
-            }
-            frames.push(Frame::Native { object, address: address + step_back });
-            match self.unwinder.step(&mut cursor, file, binary, address) {
-                Unwound::Caller => certain = None,
-                Unwound::LikelyCaller => certain = certain.or(Some(frames.len())),
-                Unwound::Outermost => return true,
-                Unwound::Cut => break,
-            }
-            follows_signal = cursor.is_interrupted;
-        }
-        frames.truncate(certain.unwrap_or(usize::MAX));
-        false
     }
 }

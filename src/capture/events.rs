@@ -1,11 +1,13 @@
 //! What any sampler reports of a running program.
 
+use std::ffi::OsStr;
 use std::ops::Range;
-use std::path::PathBuf;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::Architecture;
-use crate::model::{Coverage, ExactArc, Moved, Skip};
+use crate::model::{Coverage, ExactArc, Moved, RecordedObject, Skip};
 
 #[derive(Debug, PartialEq)]
 pub struct Event {
@@ -19,6 +21,7 @@ pub struct Event {
 #[derive(Debug, PartialEq)]
 pub enum EventKind {
     Sample(Box<Snapshot>),
+    Chain(Chain),
     /// The thread has waited for so many more ticks where it was last seen waiting.
     StillWaiting(u64),
     Map(MappedCode),
@@ -57,6 +60,15 @@ pub struct Snapshot {
     pub stack: Vec<u8>,
 }
 
+/// A sample of perf's without a copy of the stack.
+#[derive(Debug, PartialEq)]
+pub struct Chain {
+    pub ticks: u64,
+    pub in_kernel: bool,
+    /// The interrupted instruction, and what the kernel found by frame pointers.
+    pub addresses: Vec<u64>,
+}
+
 /// How many ticks a snapshot stands for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Weight {
@@ -66,10 +78,6 @@ pub enum Weight {
         queued: u64,
     },
     Blocked(u64),
-}
-
-impl Weight {
-    pub const ONE_TICK: Self = Self::Running { ticks: 1, queued: 0 };
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -91,6 +99,19 @@ pub struct MappedCode {
 }
 
 impl MappedCode {
+    /// Without the kernel's remark on a file that has no path any more.
+    pub fn plain_path(&self) -> &Path {
+        let path = self.path.as_os_str().as_bytes();
+        Path::new(OsStr::from_bytes(path.strip_suffix(b" (deleted)").unwrap_or(path)))
+    }
+
+    /// Whether it is neither a file nor the vdso.
+    pub fn is_anonymous(&self) -> bool {
+        let path = self.path.as_os_str().as_bytes();
+        !path.starts_with(b"/") && path != RecordedObject::VDSO.as_bytes()
+            || path.starts_with(b"//")
+    }
+
     /// Whether it is `whole`, or what `mprotect` has left of that.
     pub fn is_within(&self, whole: &Self) -> bool {
         self.identity == whole.identity

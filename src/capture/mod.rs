@@ -6,6 +6,8 @@ mod architecture;
 mod collector;
 mod counts;
 mod events;
+mod frame_pointers;
+mod generated;
 mod map_line;
 mod perf_records;
 mod stack_effects;
@@ -14,6 +16,7 @@ mod tasks;
 #[cfg(test)]
 pub mod tests;
 mod unwinder;
+mod walker;
 
 pub use architecture::Architecture;
 pub use collector::{Collector, FileId, MappedFiles};

@@ -10,13 +10,21 @@ use linux_perf_event_reader::{
 };
 
 use super::Architecture;
-use super::events::{Event, EventKind, FileIdentity, MappedCode, Registers, Snapshot, Weight};
+use super::events::{
+    Chain, Event, EventKind, FileIdentity, MappedCode, Registers, Snapshot, Weight,
+};
 use crate::elf::hexadecimal;
 
-/// Reads the records of an event that was opened with this format and `sample_id_all`.
+const PROT_EXEC: u32 = 4;
+/// In a call chain, such numbers say whose addresses follow.
+const FIRST_CONTEXT: u64 = -4095_i64 as u64;
+const CONTEXT_USER: u64 = -512_i64 as u64;
+
+/// Reads the records of one event.
 #[derive(Clone, Copy)]
 pub struct PerfRecords {
-    architecture: Architecture,
+    /// `None` for a machine whose stacks we do not unwind.
+    architecture: Option<Architecture>,
     format: RecordParseInfo,
 }
 
@@ -35,6 +43,7 @@ fn register_numbers(architecture: Architecture) -> (u64, &'static [u64]) {
 }
 
 impl PerfRecords {
+    /// For an event that is opened with this format and `sample_id_all`.
     pub fn new(architecture: Architecture) -> Self {
         let (pc, others) = register_numbers(architecture);
         let format = RecordParseInfo {
@@ -58,6 +67,13 @@ impl PerfRecords {
                 sample_record_id_offset_from_start: None,
             },
         };
+        Self { architecture: Some(architecture), format }
+    }
+
+    /// For an event in a perf.data.
+    pub fn of_file(architecture: Option<Architecture>, mut format: RecordParseInfo) -> Self {
+        // linux-perf-event-reader 0.10 has the two layouts of counter values the wrong way round.
+        format.read_format.toggle(ReadFormat::GROUP);
         Self { architecture, format }
     }
 
@@ -74,11 +90,26 @@ impl PerfRecords {
         let (&[a, b, c, d, e, f, ..], body) = record.split_first_chunk::<8>()?;
         let (kind, flags) = (u32::from_le_bytes([a, b, c, d]), u16::from_le_bytes([e, f]));
         let raw = RawEventRecord::new(RecordType(kind), flags, RawData::Single(body), self.format);
+        self.event(&raw)
+    }
+
+    /// A sample weighs its period, if it states one.
+    pub fn event(&self, raw: &RawEventRecord) -> Option<Event> {
+        let raw = RawEventRecord { parse_info: self.format, ..raw.clone() };
         let (pid, tid, kind) = match raw.parse().ok()? {
-            EventRecord::Sample(sample) => {
-                (sample.pid?, sample.tid?, EventKind::Sample(Box::new(self.snapshot(&sample)?)))
+            EventRecord::Sample(sample) => (sample.pid?, sample.tid?, self.sample(&sample)?),
+            EventRecord::Mmap2(map) if map.protection & PROT_EXEC != 0 => {
+                (map.pid, map.tid, EventKind::Map(mapped_code(&map)))
             }
-            EventRecord::Mmap2(map) => (map.pid, map.tid, EventKind::Map(mapped_code(&map))),
+            EventRecord::Mmap(map) if map.is_executable && map.cpu_mode == CpuMode::User => {
+                let mapped = MappedCode {
+                    addresses: map.address..map.address.saturating_add(map.length),
+                    offset: map.page_offset,
+                    path: OsStr::from_bytes(&map.path.as_slice()).into(),
+                    identity: FileIdentity::Inode { major: 0, minor: 0, inode: 0, generation: 0 },
+                };
+                (map.pid, map.tid, EventKind::Map(mapped))
+            }
             EventRecord::Comm(comm) => {
                 let name = String::from_utf8_lossy(&comm.name.as_slice()).into_owned();
                 let kind = if comm.is_execve { EventKind::Exec } else { EventKind::Rename };
@@ -93,26 +124,38 @@ impl PerfRecords {
             EventRecord::Throttle(_) => (0, 0, EventKind::Throttled),
             _ => return None,
         };
-        Some(Event { time: raw.timestamp()?, pid: pid as u32, tid: tid as u32, kind })
+        Some(Event { time: raw.timestamp().unwrap_or(0), pid: pid as u32, tid: tid as u32, kind })
     }
 
-    fn snapshot(&self, sample: &SampleRecord) -> Option<Snapshot> {
-        let (room, filled) = sample.user_stack?;
-        Some(Snapshot {
-            weight: Weight::ONE_TICK,
-            in_kernel: sample.cpu_mode != CpuMode::User,
-            registers: sample.user_regs.as_ref().and_then(|sampled| self.registers(sampled)),
-            stack: room.as_slice().get(..usize::try_from(filled).ok()?)?.to_vec(),
-        })
+    fn sample(&self, sample: &SampleRecord) -> Option<EventKind> {
+        let (ticks, in_kernel) = (sample.period.unwrap_or(1), sample.cpu_mode != CpuMode::User);
+        let registers = sample.user_regs.as_ref().and_then(|sampled| self.registers(sampled));
+        if let Some((room, filled)) = sample.user_stack
+            && (registers.is_some() || sample.ip.is_none())
+        {
+            let stack = room.as_slice().get(..usize::try_from(filled).ok()?)?.to_vec();
+            let weight = Weight::Running { ticks, queued: 0 };
+            let snapshot = Snapshot { weight, in_kernel, registers, stack };
+            return Some(EventKind::Sample(Box::new(snapshot)));
+        }
+        let chain = sample.callchain.iter().flat_map(|at| (0..at.len()).map_while(|n| at.get(n)));
+        let in_user = chain.skip_while(|&address| address != CONTEXT_USER).skip(1);
+        let mut addresses = Vec::from_iter(in_user.take_while(|&address| address < FIRST_CONTEXT));
+        // A precise event knows its instruction better than the chain does.
+        if let Some(ip) = sample.ip.filter(|_| !in_kernel) {
+            addresses.splice(..addresses.len().min(1), [ip]);
+        }
+        Some(EventKind::Chain(Chain { ticks, in_kernel, addresses }))
     }
 
     fn registers(&self, sampled: &Regs) -> Option<Registers> {
-        let (pc, others) = register_numbers(self.architecture);
+        let architecture = self.architecture?;
+        let (pc, others) = register_numbers(architecture);
         let mut values = [None; 32];
         for (value, &number) in values.iter_mut().zip(others) {
             *value = sampled.get(number);
         }
-        Some(Registers { architecture: self.architecture, pc: sampled.get(pc)?, values })
+        Some(Registers { architecture, pc: sampled.get(pc)?, values })
     }
 }
 

@@ -65,7 +65,7 @@ impl Trace {
             values: std::array::from_fn(|number| step.registers.get(number).copied()),
         };
         Box::new(Snapshot {
-            weight: Weight::ONE_TICK,
+            weight: Weight::Running { ticks: 1, queued: 0 },
             in_kernel: false,
             registers: Some(registers),
             stack: step.stack.clone(),
@@ -118,6 +118,10 @@ impl<'a> MappedFiles<'a> for StoredFiles<'a> {
     fn binary(&self, file: FileId) -> Option<&Binary<'a>> {
         self.files[file].1.as_ref()
     }
+
+    fn perf_map(&mut self, _pid: u32, _started: Option<u64>, _from: u64) -> Vec<u8> {
+        Vec::new()
+    }
 }
 
 struct Collected {
@@ -134,12 +138,12 @@ fn collect(trace: &Trace, later: impl IntoIterator<Item = (u32, u32, EventKind)>
     let finder = Finder::local(&store);
     let mut collector = Collector::new(StoredFiles { finder: &finder, files: Vec::new() });
     let events = trace.start().map(|kind| (7, 7, kind)).chain(later);
-    for (seconds, (pid, tid, kind)) in (0..).zip(events) {
+    for (seconds, (pid, tid, kind)) in (1..).zip(events) {
         collector.take(Event { time: seconds * 1_000_000_000, pid, tid, kind });
     }
     let at_run_time = |frame| match frame {
         Frame::Native { object, address } => collector.files.files[object as usize].0 + address,
-        Frame::Range { .. } => unreachable!(),
+        Frame::Range { .. } | Frame::Named(_) => unreachable!(),
     };
     let mut samples = collector.tally.samples();
     samples.sort_by_key(|sample| sample.time);

@@ -2,8 +2,8 @@
 //!
 //! It follows every register and evaluates expressions, because signal frames, PLTs, ld.so's
 //! resolver and realigned stacks need that. Without unwind data it follows the code to its return.
-//! It never falls back on frame pointers: a guess could name a wrong caller, where a cut stack is
-//! counted and reported.
+//! In a file it never falls back on frame pointers: a guess could name a wrong caller, where a cut
+//! stack is counted and reported.
 
 use gimli::{
     AArch64, CfaRule, Encoding, EvaluationResult, Expression, Location, Reader, Register,
@@ -54,21 +54,29 @@ impl<'s> Cursor<'s> {
     pub fn pop_return_address(&mut self) -> Option<()> {
         let top = self.register(X86_64::RSP)?;
         (self.registers.pc, self.is_interrupted) = (self.read(top)?, false);
-        self.set_register(X86_64::RSP, Some(top + 8));
+        self.set_register(X86_64::RSP, top.checked_add(8));
         Some(())
     }
 
-    fn register(&self, register: Register) -> Option<u64> {
+    pub fn architecture(&self) -> Architecture {
+        self.registers.architecture
+    }
+
+    pub fn top_of_stack(&self) -> Option<u64> {
+        self.read(self.register(self.architecture().stack_pointer())?)
+    }
+
+    pub fn register(&self, register: Register) -> Option<u64> {
         *self.registers.values.get(usize::from(register.0))?
     }
 
-    fn set_register(&mut self, register: Register, value: Option<u64>) {
+    pub fn set_register(&mut self, register: Register, value: Option<u64>) {
         if let Some(slot) = self.registers.values.get_mut(usize::from(register.0)) {
             *slot = value;
         }
     }
 
-    fn read(&self, address: u64) -> Option<u64> {
+    pub fn read(&self, address: u64) -> Option<u64> {
         let offset = usize::try_from(address.checked_sub(self.stack_start)?).ok()?;
         Some(u64::from_le_bytes(*self.stack.get(offset..)?.first_chunk()?))
     }
@@ -119,6 +127,26 @@ impl Unwinder {
                 ends_in_call = matches!(instruction.transfer, Transfer::Call(_));
             });
             !ends_in_call
+        })
+    }
+
+    fn rules(&mut self, file: FileId, binary: &Binary, address: u64) -> Option<&Rules> {
+        let find = || rules_at(&mut self.context, Architecture::of(&binary.file)?, binary, address);
+        self.known.entry((file, address)).or_insert_with(find).as_ref()
+    }
+
+    pub fn lacks_rules(&mut self, file: FileId, binary: &Binary, address: u64) -> bool {
+        self.rules(file, binary, address).is_none()
+    }
+
+    /// Whether unwind data shows that the frame pointer is not this function's at `address`.
+    pub fn lacks_frame(&mut self, file: FileId, binary: &Binary, address: u64) -> bool {
+        let is_x86 = Architecture::of(&binary.file) == Some(Architecture::X86_64);
+        self.rules(file, binary, address).is_some_and(|rules| match rules.cfa {
+            _ if rules.is_signal_frame => true,
+            CfaRule::RegisterAndOffset { register, .. } if is_x86 => register != X86_64::RBP,
+            CfaRule::Expression(_) if is_x86 => binary.code_map().is_in_stub(address),
+            _ => rules.registers.iter().all(|(register, _)| *register != AArch64::X29),
         })
     }
 

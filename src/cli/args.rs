@@ -18,6 +18,7 @@ soprof [OPTIONS] [RECORDING]...            a recording folder, or a JSON report
        soprof [OPTIONS] SHOBJ [PROFDATA]...       LD_PROFILE data, as sprof
        soprof [OPTIONS] EXECUTABLE [gmon.out]...  as gprof
        soprof [OPTIONS] [EXECUTABLE] CPU.prof...  gperftools
+       soprof [OPTIONS] PROFILE...                perf.data, pprof, or folded stacks
        soprof run|record|annotate|diff ...";
 
 const RUN_USAGE: &str = "\
@@ -144,6 +145,10 @@ pub struct ProfileArgs {
 
 #[derive(Args)]
 pub struct SelectionArgs {
+    /// The event of a perf.data, or the sample type of a pprof profile
+    #[arg(long, value_name = "NAME", help_heading = "Narrowing")]
+    event: Option<String>,
+
     /// Keep only what runs in this library, or is called from it; may be repeated
     #[arg(long, value_name = "LIB", help_heading = "Narrowing")]
     library: Vec<String>,
@@ -196,6 +201,10 @@ pub struct RunArgs {
     /// Sample threads that wait, too
     #[arg(long)]
     pub wall: bool,
+
+    /// Show Python functions in the stacks (CPython 3.12 or later)
+    #[arg(long, conflicts_with = "pid")]
+    pub python: bool,
 
     /// Who takes the samples
     #[arg(long, default_value = "auto")]
@@ -328,11 +337,12 @@ enum NameStyle {
 
 impl SelectionArgs {
     pub fn into_request(self) -> Request {
-        let Self { library, focus, hide, thread, time, top, debug_dir, sysroot, debuginfod } = self;
+        let Self { event, library, focus, hide, thread, time, top, debug_dir, sysroot, debuginfod } =
+            self;
         let narrowing =
             Narrowing { libraries: library, focus, hide, threads: thread, seconds: time, top };
         let options = Options { narrowing, ..Options::default() };
-        Request { inputs: Vec::new(), debug_dirs: debug_dir, sysroot, debuginfod, options }
+        Request { inputs: Vec::new(), debug_dirs: debug_dir, sysroot, debuginfod, event, options }
     }
 }
 

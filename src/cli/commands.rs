@@ -7,8 +7,10 @@ use std::path::Path;
 use super::args::{AnnotateArgs, ReportArgs};
 use super::console::Console;
 use super::output::{Output, as_arguments, screen_width};
+use super::signals;
 use crate::analysis::{self, Lines, Listings};
 use crate::error::{Error, Result};
+use crate::escape::shell_word;
 use crate::load::{self, Observer, Request};
 use crate::model::Inclusive;
 use crate::report::views::{self, SUMMARY_ROWS, Screen};
@@ -48,6 +50,7 @@ pub fn report(args: ReportArgs, console: &Console) -> Result<u8> {
         instructions: false,
     });
 
+    signals::explain_lack_of_memory(&request.inputs);
     let output = Output::new(path, &request.inputs)?;
     if format == Format::Pprof && output.is_terminal() {
         return Err(Error::new("the pprof format is binary, so it is not written to a terminal")
@@ -92,10 +95,11 @@ fn view(mut request: Request, format: Format, output: &Output, console: &Console
         if format == Format::Callers { take(&mut options.narrowing.focus) } else { Vec::new() };
     let profile = load::load(&request, console)?;
     console.end_progress();
+    let event = request.event.as_ref().map(|name| format!(" --event {}", shell_word(name)));
     let screen = Screen {
         width: screen_width(io::stdout()),
         colour: output.has_colour(),
-        inputs: as_arguments(&request.inputs),
+        inputs: event.unwrap_or_default() + &as_arguments(&request.inputs),
         focus: analysis::matching(&profile, &patterns)?,
     };
     if output.write(|out| views::write(&profile, format, &screen, out))? {
@@ -118,6 +122,7 @@ pub fn annotate(args: AnnotateArgs, console: &Console) -> Result<u8> {
     request.options.listings =
         Some(Listings { pattern, most, least_percent, source, instructions: args.asm });
     request.options.lines = Lines::WhereKnown;
+    signals::explain_lack_of_memory(&request.inputs);
     let output = Output::new(path, &request.inputs)?.only(&[Format::Text])?;
     let profile = load::load(&request, console)?;
     console.end_progress();

@@ -5,11 +5,12 @@ use std::mem::take;
 use super::args::{DiffArgs, DiffFormat};
 use super::console::Console;
 use super::output::Output;
+use super::signals;
 use crate::analysis;
 use crate::error::{Error, Result};
 use crate::load::{self, Observer, Request};
 use crate::model::{CallsChange, Diff, Growth, TotalChange};
-use crate::report::{self, Format, diff_picture};
+use crate::report::{self, Format, Scale, diff_picture};
 
 const OVER_THRESHOLD: u8 = 3;
 const FORMATS: [(Format, DiffFormat); 4] = [
@@ -24,6 +25,7 @@ pub fn diff(args: DiffArgs, console: &Console) -> Result<u8> {
     let named = FORMATS.iter().find(|known| Some(known.0) == named).map(|known| known.1);
     let format = args.format.or(named).unwrap_or(DiffFormat::Text);
     let paths = [args.old, args.new];
+    signals::explain_lack_of_memory(&paths);
     let output = Output::new(args.output, &paths)?;
     let output =
         if args.format.is_some() { output } else { output.only(&FORMATS.map(|known| known.0))? };
@@ -56,7 +58,7 @@ pub fn diff(args: DiffArgs, console: &Console) -> Result<u8> {
         .advise("Record both with `soprof run --library LIB`."));
     }
     let is_read = output.write(|out| match (format, &sides) {
-        (DiffFormat::Json, _) => report::write_json(&diff, out),
+        (DiffFormat::Json, _) => report::write_diff_json(&diff, out),
         (DiffFormat::Html, Some((old, new))) => diff_picture::write_page(&diff, [old, new], out),
         (_, Some((old, new))) => diff_picture::write_svg(&diff, [old, new], out),
         _ => report::write_diff(&diff, output.has_colour(), output.is_terminal(), out),
@@ -89,10 +91,10 @@ fn excess_time(diff: &Diff, limit: f64, is_narrowed: bool) -> Option<String> {
     let totals = [(diff.what.label(), Some(&diff.sampled)), (Diff::COMMAND_LABEL, command)];
     let (label, change) =
         totals.into_iter().find_map(|(label, change)| Some((label, change.filter(grew)?)))?;
-    Some(format!(
-        "{label} grew from {:.3} s to {:.3} s, which is more than {limit}% and beyond noise.",
-        change.old_seconds, change.new_seconds
-    ))
+    let scale = Scale::of_diff(diff);
+    let [old, new] = [change.old_seconds, change.new_seconds].map(|amount| scale.show(amount));
+    let label = scale.words(label);
+    Some(format!("{label} grew from {old} to {new}, which is more than {limit}% and beyond noise."))
 }
 
 fn excess_calls(calls: &CallsChange, limit: f64) -> Option<String> {

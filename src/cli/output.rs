@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use crate::bytes::Bytes;
 use crate::error::{Error, Result};
 use crate::escape::shell_word;
-use crate::input::{self, InputKind, folder};
+use crate::input::{self, folder};
 use crate::load::DEFAULT_RECORDING;
 use crate::{atomic, elf, report};
 
@@ -120,7 +120,7 @@ fn is_input(path: &Path, inputs: &[PathBuf]) -> bool {
     let identity = |path: &Path| path.metadata().map(|file| (file.dev(), file.ino())).ok();
     let is_data = |bytes: Bytes| {
         elf::is_elf(&bytes)
-            || input::recognise(&bytes).is_some_and(|reader| reader.kind != InputKind::SavedReport)
+            || input::recognise(&bytes).is_some_and(|reader| !reader.kind.may_be_report())
     };
     inputs.iter().any(|input| identity(input) == identity(path))
         || Bytes::map(path).is_ok_and(is_data)

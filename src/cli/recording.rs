@@ -36,7 +36,8 @@ pub fn run(args: RunArgs, console: &Console) -> Result<u8> {
         true => (None, args.library),
         false => (Some(args.library), Vec::new()),
     };
-    let sampling = Sampling { sampler, frequency: args.frequency, clock, counted, is_run: true };
+    let (frequency, python) = (args.frequency, args.python);
+    let sampling = Sampling { sampler, frequency, clock, counted, python, is_run: true };
     let outcome = match args.pid {
         Some(pid) => record::attach(pid, args.duration, &sampling, &args.output)?,
         None => record::record(&args.command, &Mode::Stacks(sampling), &args.output)?,
@@ -46,8 +47,14 @@ pub fn run(args: RunArgs, console: &Console) -> Result<u8> {
 
 pub fn record(args: RecordArgs, console: &Console) -> Result<u8> {
     let RecordArgs { library, loaded_as, stacks, frequency, output, command } = args;
-    let sampling =
-        Sampling { sampler: None, frequency, clock: Clock::Cpu, counted: None, is_run: false };
+    let sampling = Sampling {
+        sampler: None,
+        frequency,
+        clock: Clock::Cpu,
+        counted: None,
+        python: false,
+        is_run: false,
+    };
     let (mode, narrowed_to) = match stacks {
         true => (Mode::Stacks(sampling), library),
         false => (Mode::Calls { library: only_library(library)?, loaded_as }, Vec::new()),
@@ -132,7 +139,7 @@ fn show_summary(profile: &Profile, part: &Path, inputs: String, console: &Consol
 }
 
 fn show_top_rows(profile: &Profile, part: &Path, inputs: &str, is_job: bool, console: &Console) {
-    let seconds = profile.seconds(profile.total_samples as f64);
+    let seconds = profile.amount(profile.total_samples as f64);
     let what = match (profile.inclusive, profile.objects.first()) {
         (Inclusive::Estimated, Some(library)) => format!(" of {}", library.path),
         _ => String::new(),

@@ -48,6 +48,11 @@ impl<'a> Binary<'a> {
         })
     }
 
+    /// The same file, with no table read yet.
+    pub fn reopened(&self, finder: &'a Finder<'a>) -> Option<Self> {
+        Self::new(&self.path, self.bytes, finder).ok()
+    }
+
     pub fn name(&self) -> Cow<'_, str> {
         file_name(&self.path)
     }

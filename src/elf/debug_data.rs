@@ -9,6 +9,7 @@ use super::debug_files::{DebugFile, Finder};
 use super::debug_frames::DebugFrames;
 use super::dwarf::Dwarf;
 use super::file::ElfFile;
+use super::split_dwarf::SplitFiles;
 use super::symbols::Symbols;
 
 pub struct DebugData<'a> {
@@ -74,7 +75,9 @@ impl<'a> DebugData<'a> {
             }
             let supplement = self.finder.supplement(file, path);
             let supplement = supplement.map_err(|problem| self.complain(problem)).ok().flatten();
-            Dwarf::new(file, supplement.as_ref().map(|found| &found.file), self.finder.store)
+            let homes = vec![binary.path.clone(), binary.location.clone(), path.clone()];
+            let split = SplitFiles::new(self.finder, homes);
+            Dwarf::new(file, supplement.as_ref().map(|found| &found.file), split, self.finder.store)
                 .map_err(|error| self.complain(format!("its DWARF cannot be read: {error}")))
                 .ok()
         };
@@ -105,8 +108,8 @@ impl<'a> DebugData<'a> {
         if let Some(damage) = dwarf.damage() {
             return Some(format!("its DWARF is damaged: {damage}"));
         }
-        (needs_inlines && dwarf.is_split())
-            .then(|| "its inlined functions are in split DWARF, which soprof does not read".into())
+        let missing = dwarf.split.missing().filter(|_| needs_inlines)?;
+        Some(format!("its split DWARF {} is missing or from another build", missing.display()))
     }
 }
 

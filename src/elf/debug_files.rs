@@ -79,6 +79,7 @@ impl<'a> Finder<'a> {
         });
         let candidates = (self.build_id_places(build_id, ".debug").map(|place| (place, by_id)))
             .chain(linked)
+            .chain(build_id.and_then(|id| in_perf_cache(id, "debug")).map(|place| (place, by_id)))
             .chain(self.debuginfod_places(build_id, "debuginfo").map(|place| (place, by_id)));
         self.first_match(candidates, paths, rejected)
     }
@@ -108,7 +109,11 @@ impl<'a> Finder<'a> {
 
     /// Where a library or program with this build ID may be kept.
     pub fn executable_places(&self, build_id: Option<&str>) -> impl Iterator<Item = PathBuf> {
-        self.build_id_places(build_id, "").chain(self.debuginfod_places(build_id, "executable"))
+        let cached =
+            ["elf", "vdso"].into_iter().filter_map(move |name| in_perf_cache(build_id?, name));
+        self.build_id_places(build_id, "")
+            .chain(cached)
+            .chain(self.debuginfod_places(build_id, "executable"))
     }
 
     fn first_match<'p>(
@@ -205,6 +210,14 @@ impl<'a> Finder<'a> {
         (self.log)(tool, &failure);
         None
     }
+}
+
+/// `perf record` keeps a copy of each file that it saw, and `perf archive` packs those.
+fn in_perf_cache(build_id: &str, name: &str) -> Option<PathBuf> {
+    let home = || Some(PathBuf::from(env::var_os("HOME")?).join(".debug"));
+    let cache = env::var_os("PERF_BUILDID_DIR").map(PathBuf::from).or_else(home)?;
+    let (first, rest) = build_id.split_at_checked(2)?;
+    Some(cache.join(format!(".build-id/{first}/{rest}/{name}"))).filter(|place| place.exists())
 }
 
 /// The debug file that `file` links to, if it lies beside it or in `.debug` there.

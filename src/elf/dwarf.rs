@@ -6,11 +6,15 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use gimli::{AttributeValue, DebugInfoOffset, Unit, UnitHeader, UnitOffset, UnitRef, constants::*};
+use gimli::{
+    AttributeValue, DebugInfoOffset, DwoId, Unit, UnitHeader, UnitOffset, UnitRef, constants::*,
+};
+use rustc_hash::FxHashMap;
 
 use super::compression::debug_section;
 use super::debug_files::Store;
 use super::file::ElfFile;
+use super::split_dwarf::SplitFiles;
 use super::unwind::{Slice, slice_of};
 
 /// How many `DW_AT_abstract_origin` and `DW_AT_specification` links are followed.
@@ -36,6 +40,9 @@ pub struct Dwarf<'a> {
     sections: Arc<gimli::Dwarf<Slice<'a>>>,
     /// For links between units: those of the main file, then those of its supplement.
     units: [OnceCell<Units<'a>>; 2],
+    pub(super) split: SplitFiles<'a>,
+    /// A split unit's files are listed in its skeleton.
+    skeletons: OnceCell<FxHashMap<DwoId, Unit<Slice<'a>>>>,
     damage: Cell<Option<gimli::Error>>,
 }
 
@@ -43,6 +50,7 @@ impl<'a> Dwarf<'a> {
     pub(super) fn new(
         file: &ElfFile<'a>,
         supplement: Option<&ElfFile<'a>>,
+        split: SplitFiles<'a>,
         store: &'a Store,
     ) -> Result<Self, Box<dyn Error>> {
         let load = |file: &ElfFile<'a>| {
@@ -66,20 +74,13 @@ impl<'a> Dwarf<'a> {
         // addr2line passes over a unit that it cannot read. Damage to a whole section shows in the
         // first.
         let damage = sections.units().next()?.and_then(|first| sections.unit(first).err());
-        Ok(Self { context, sections, units: Default::default(), damage: Cell::new(damage) })
+        let (units, skeletons) = Default::default();
+        Ok(Self { context, sections, units, split, skeletons, damage: Cell::new(damage) })
     }
 
     /// The first error that a lookup met.
     pub(super) fn damage(&self) -> Option<gimli::Error> {
         self.damage.get()
-    }
-
-    /// Whether the functions are described in `.dwo` files, which we do not read.
-    pub(super) fn is_split(&self) -> bool {
-        let first = self.sections.units().next().ok().flatten();
-        first
-            .and_then(|header| self.sections.unit(header).ok())
-            .is_some_and(|unit| unit.dwo_id.is_some())
     }
 
     fn note<T>(&self, result: gimli::Result<T>) -> Option<T> {
@@ -101,7 +102,8 @@ impl<'a> Dwarf<'a> {
     /// The frames at `address`, innermost first. The last is the real function.
     pub fn frames(&self, address: u64) -> Vec<SourceFrame<'a>> {
         let mut frames = Vec::new();
-        let Some(mut found) = self.note(self.context.find_frames(address).skip_all_loads()) else {
+        let Some(mut found) = self.note(self.split.finish(self.context.find_frames(address)))
+        else {
             return frames;
         };
         while let Some(Some(frame)) = self.note(found.next()) {
@@ -122,12 +124,23 @@ impl<'a> Dwarf<'a> {
         for (unit, offset) in self.origins(address, frame) {
             let Ok(entry) = unit.entry(offset) else { break };
             if let Some(AttributeValue::FileIndex(index)) = entry.attr_value(DW_AT_decl_file) {
-                file = file.or_else(|| file_path(unit, index));
+                file = file.or_else(|| file_path(self.with_files(unit), index));
             }
             let declared = entry.attr_value(DW_AT_decl_line).and_then(|line| line.udata_value());
             line = line.or(declared.and_then(|line| u32::try_from(line).ok()));
         }
         (file, line)
+    }
+
+    fn with_files<'u>(&'u self, unit: UnitRef<'u, Slice<'a>>) -> UnitRef<'u, Slice<'a>> {
+        let index = || {
+            let mut headers = self.sections.units();
+            let units = std::iter::from_fn(|| headers.next().ok()?)
+                .filter_map(|at| self.sections.unit(at).ok());
+            units.filter_map(|unit| Some((unit.dwo_id?, unit))).collect()
+        };
+        let skeleton = unit.dwo_id.and_then(|id| self.skeletons.get_or_init(index).get(&id));
+        skeleton.map_or(unit, |skeleton| skeleton.unit_ref(&self.sections))
     }
 
     /// The function of `frame` with the scopes around it, if it is written in Fortran or C++:
@@ -179,7 +192,7 @@ impl<'a> Dwarf<'a> {
     }
 
     fn origins(&self, address: u64, frame: &SourceFrame) -> impl Iterator<Item = Die<'_, 'a>> {
-        let unit = self.context.find_dwarf_and_unit(address).skip_all_loads();
+        let unit = self.split.finish(self.context.find_dwarf_and_unit(address));
         unit.zip(frame.entry).into_iter().flat_map(|entry| self.linked(entry))
     }
 
@@ -195,6 +208,10 @@ impl<'a> Dwarf<'a> {
         };
         std::iter::successors(Some(first), move |from| match follow(from)? {
             (AttributeValue::UnitRef(offset), _) => Some((from.0, offset)),
+            // Its offset is not one into the sections that we have at hand.
+            (AttributeValue::DebugInfoRef(offset), _) if from.0.dwo_id.is_some() => {
+                Some((from.0, offset.to_unit_offset(&from.0.header)?))
+            }
             (AttributeValue::DebugInfoRef(offset), has_no_supplement) => {
                 self.entry_at(offset, has_no_supplement && self.sections.sup().is_some())
             }

@@ -19,6 +19,7 @@ pub mod names;
 mod plt;
 mod references;
 mod scan;
+mod split_dwarf;
 mod symbol_table;
 mod symbols;
 mod unwind;

@@ -8,13 +8,15 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+use super::perf_map::Distrusted;
 use super::report::parse_versioned;
+use super::stacks::Lists;
 use super::{InputError, calls, ld_profile, stacks};
 use crate::bytes::Bytes;
 use crate::error::{Error, Result};
 use crate::model::{
-    Addresses, Clock, Coverage, CpuTime, CutPlace, Finding, Mapping, Obstacles, RecordedObject,
-    Recording, Sampler, Scope, Source, Task,
+    Addresses, Clock, Coverage, CpuTime, CutPlace, Finding, FunctionKind, Mapping, NamedPlace,
+    Obstacles, RecordedObject, Recording, Sampler, Scope, Source, Task,
 };
 
 pub const MANIFEST: &str = "manifest.json";
@@ -88,8 +90,27 @@ pub struct SampledStacks {
     pub bucket_milliseconds: u32,
     #[serde(default)]
     pub tasks: Vec<Task>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub generated: Vec<GeneratedCode>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub distrusted_map: Option<Distrusted>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub counted: Option<PatchedCalls>,
+}
+
+/// Code that was named in a perf map.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GeneratedCode {
+    object: Option<u32>,
+    name: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    file: Option<String>,
+}
+
+impl From<&NamedPlace> for GeneratedCode {
+    fn from(named: &NamedPlace) -> Self {
+        Self { object: named.object, name: named.name.clone(), file: named.file.clone() }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -292,8 +313,13 @@ fn read_stacks(sampled: &SampledStacks, path: &Path, objects: usize) -> Result<R
     if !sampled.tasks.is_empty() {
         recording.tasks.clone_from(&sampled.tasks);
     }
-    recording.samples = stacks::read(&open_data(path)?, objects, recording.tasks.len())
-        .map_err(|error| error.at(path))?;
+    for GeneratedCode { object, name, file } in sampled.generated.iter().cloned() {
+        let (object, kind) = (object.filter(|&at| (at as usize) < objects), FunctionKind::Jit);
+        recording.names.push(NamedPlace { object, kind, name, file, ..NamedPlace::default() });
+    }
+    recording.findings.extend(sampled.distrusted_map.clone().map(Finding::from));
+    let lists = Lists { objects, names: recording.names.len(), tasks: recording.tasks.len() };
+    recording.samples = stacks::read(regular(path)?, lists)?;
     recording.lost_samples = sampled.lost_samples;
     recording.cut_samples = sampled.cut_samples;
     recording
@@ -301,16 +327,20 @@ fn read_stacks(sampled: &SampledStacks, path: &Path, objects: usize) -> Result<R
         .extend(sampled.cut_places.iter().filter(|at| (at.object as usize) < objects));
     recording.obstacles = sampled.obstacles;
     recording.sampler = Some(sampled.sampler);
-    recording.clock = sampled.clock;
+    recording.clock = sampled.clock.clone();
     recording.bucket_milliseconds = sampled.bucket_milliseconds;
     Ok(recording)
 }
 
-/// Only a regular file, because the name comes from the manifest and a FIFO would block.
 fn open_data(path: &Path) -> Result<Bytes> {
+    super::open(regular(path)?, |_| true)
+}
+
+/// Only a regular file, because the name comes from the manifest and a FIFO would block.
+fn regular(path: &Path) -> Result<&Path> {
     if !path.is_file() {
         return Err(Error::file(path, "the recording's data is missing")
             .advise("Copy the whole folder, or record again."));
     }
-    super::open(path, |_| true)
+    Ok(path)
 }

@@ -16,24 +16,9 @@ use crate::model::{Arc, CountSet, Counting, Recording, Region, Scope, Source};
 
 const WHAT: &str = "this gmon.out";
 const FIRST_RECORD: usize = 20;
-const BSD_VERSION: u32 = 0x0005_1879;
 
 pub fn recognise(bytes: &[u8]) -> bool {
     bytes.starts_with(b"gmon")
-}
-
-/// The BSD layouts have no magic. They open with a range and the size of header and histogram.
-pub fn is_bsd(bytes: &[u8]) -> bool {
-    let fits = |layout: Layout| {
-        let word = layout.word_size;
-        let length = layout.word(bytes, word)?.checked_sub(layout.word(bytes, 0)?)?;
-        let size = u64::from(layout.u32(bytes, 2 * word)?);
-        let is_old = (length / 4..=length.saturating_add(64)).contains(&size)
-            && (64..=bytes.len() as u64).contains(&size)
-            && !bytes.starts_with(b"\x7fELF");
-        Some(is_old || layout.u32(bytes, 2 * word + 4)? == BSD_VERSION)
-    };
-    Layout::ALL.into_iter().any(|layout| fits(layout) == Some(true))
 }
 
 pub fn read(bytes: &Bytes) -> Result<Recording, InputError> {
@@ -89,11 +74,20 @@ fn read_records(bytes: &Bytes, layout: Layout) -> Result<Recording, InputError> 
             }
         };
     }
+    recording_of(bytes, &histograms, arcs, word)
+}
+
+pub(super) fn recording_of(
+    bytes: &Bytes,
+    histograms: &[Histogram],
+    arcs: Vec<Arc>,
+    word: usize,
+) -> Result<Recording, InputError> {
     let nowhere = Scope::Program(Region::of_sole_object(0..0));
     let mut recording = Recording::of_histogram(Source::Gmon, 0.01, nowhere);
     let counting = Counting::Prologue { bucket: 2 * word as u64 };
     recording.counts.push(CountSet { object: Region::SOLE_OBJECT, counting, arcs });
-    add_histograms(&mut recording, bytes, &histograms)?;
+    add_histograms(&mut recording, bytes, histograms)?;
     Ok(recording)
 }
 

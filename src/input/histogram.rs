@@ -21,7 +21,7 @@ pub struct Histogram {
     pub is_in_seconds: bool,
     /// Where the bins lie in the file, which may be shorter.
     pub data: Range<usize>,
-    layout: Layout,
+    pub layout: Layout,
 }
 
 impl Histogram {

@@ -1,11 +1,16 @@
 //! One reader for each format. Files are known by their content, never by their name.
 
 pub mod calls;
+mod folded;
 pub mod folder;
 mod gmon;
+mod gmon_bsd;
 mod gperftools;
 mod histogram;
 mod ld_profile;
+mod perf;
+pub mod perf_map;
+mod pprof;
 mod report;
 pub mod stacks;
 
@@ -17,34 +22,55 @@ use flate2::read::MultiGzDecoder;
 pub use gperftools::summary as gperftools_summary;
 
 use crate::bytes::Bytes;
+use crate::elf::Binary;
+use crate::english::list;
 use crate::error::{Error, Result};
-use crate::model::{Profile, Recording};
+use crate::model::{MAX_STACK_DEPTH, Profile, RecordedObject, Recording};
 
 const GZIP: &[u8] = b"\x1f\x8b";
 
 /// Every format, in the order that they are tried.
-const READERS: [Reader; 5] = [
+const READERS: [Reader; 8] = [
     Reader {
         kind: InputKind::OfLibrary,
         recognise: ld_profile::recognise,
-        read: |bytes| ld_profile::read(bytes).map(Input::Recording),
+        read: |bytes, _| ld_profile::read(bytes).map(Input::Recording),
     },
     Reader {
         kind: InputKind::OfProgram,
         recognise: gmon::recognise,
-        read: |bytes| gmon::read(bytes).map(Input::Recording),
+        read: |bytes, _| gmon::read(bytes).map(Input::Recording),
     },
     Reader {
         kind: InputKind::NamesItsObjects,
         recognise: gperftools::recognise,
-        read: |bytes| gperftools::read(bytes).map(Input::Recording),
+        read: |bytes, _| gperftools::read(bytes).map(Input::Recording),
+    },
+    Reader {
+        kind: InputKind::NamesItsObjects,
+        recognise: perf::recognise,
+        read: |bytes, context| perf::read(bytes, context).map(Input::Recording),
+    },
+    Reader {
+        kind: InputKind::Export,
+        recognise: folded::recognise,
+        read: |bytes, _| folded::read(bytes).map(Input::Recording),
     },
     Reader {
         kind: InputKind::SavedReport,
         recognise: report::recognise,
-        read: |bytes| report::read(bytes).map(Input::SavedReport),
+        read: |bytes, _| report::read(bytes).map(Input::SavedReport),
     },
-    Reader { kind: InputKind::Refused, recognise: gmon::is_bsd, read: |_| Err(InputError::Bsd) },
+    Reader {
+        kind: InputKind::Export,
+        recognise: pprof::recognise,
+        read: |bytes, context| pprof::read(bytes, context.event).map(Input::Recording),
+    },
+    Reader {
+        kind: InputKind::OfProgram,
+        recognise: gmon_bsd::recognise,
+        read: |bytes, _| gmon_bsd::read(bytes).map(Input::Recording),
+    },
 ];
 
 #[derive(Clone, Copy)]
@@ -52,7 +78,15 @@ pub struct Reader {
     pub kind: InputKind,
     /// It may be given only the first 4 KiB.
     recognise: fn(&[u8]) -> bool,
-    pub read: fn(&Bytes) -> std::result::Result<Input, InputError>,
+    pub read: fn(&Bytes, &Context) -> std::result::Result<Input, InputError>,
+}
+
+/// What some readers need besides the bytes.
+pub struct Context<'c, 'a> {
+    pub path: &'c Path,
+    pub event: Option<&'c str>,
+    /// Finds an object's file, without which its copied stacks cannot be unwound.
+    pub open: &'c dyn Fn(&RecordedObject) -> Option<Binary<'a>>,
 }
 
 /// What can be said of a format before a file is read.
@@ -64,8 +98,15 @@ pub enum InputKind {
     OfProgram,
     NamesItsObjects,
     SavedReport,
-    /// Known only well enough to say what it is.
-    Refused,
+    /// A format that soprof writes too.
+    Export,
+}
+
+impl InputKind {
+    /// Such a file may be written over, and does not join the profiles in its folder.
+    pub fn may_be_report(self) -> bool {
+        matches!(self, Self::SavedReport | Self::Export)
+    }
 }
 
 #[allow(clippy::large_enum_variant, reason = "there is one at a time")]
@@ -80,23 +121,37 @@ pub enum InputError {
     Cut(&'static str, &'static str),
     #[error("{0} is damaged: {1}")]
     Damaged(&'static str, String),
-    #[error("this is a gmon.out in the BSD layout, which soprof does not read")]
-    Bsd,
+    #[error("it is past a limit: {0}")]
+    Limit(String),
+    #[error("perf was killed before it finished this file, or is still writing it")]
+    Unfinished,
+    #[error("`perf record --threads` wrote this, and its samples are in other files")]
+    PerfFolder,
+    #[error("it has values below 0, as a difference of two profiles has")]
+    Negative,
+    #[error("it has no event or sample type `{0}`")]
+    NoSuchEvent(String, Vec<String>),
     #[error("it has format version {0}, which is newer than this soprof")]
     Newer(u64),
 }
 
 impl InputError {
+    fn too_deep() -> Self {
+        Self::Limit(format!("a stack has over {MAX_STACK_DEPTH} frames"))
+    }
+
     pub fn at(self, path: &Path) -> Error {
-        let advice = match self {
+        let advice = match &self {
             Self::Cut(..) => "Copy the whole file again, or record again with room on the disk.",
             Self::Damaged(..) => "Copy or make the file again.",
-            Self::Bsd => {
-                "Convert it with `gprof -s PROGRAM FILE` on its own system, and give gmon.sum."
-            }
+            Self::Limit(_) => "Record less, or check that the file is sound.",
+            Self::Unfinished => "Record again, and end perf with Ctrl-C.",
+            Self::PerfFolder => "Record without --threads.",
+            Self::Negative => "Give the two profiles to `soprof diff`.",
+            Self::NoSuchEvent(_, known) => &format!("It has {}.", list(known.iter(), 20)),
             Self::Newer(_) => "Upgrade soprof.",
         };
-        Error::file(path, self).advise(advice)
+        Error::file(path, &self).advise(advice)
     }
 }
 

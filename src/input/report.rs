@@ -15,7 +15,7 @@ pub fn recognise(bytes: &[u8]) -> bool {
 }
 
 /// Editors add a UTF-8 mark, and PowerShell's `>` writes UTF-16.
-fn decode(bytes: &[u8]) -> Cow<'_, str> {
+pub(super) fn decode(bytes: &[u8]) -> Cow<'_, str> {
     encoding_rs::UTF_8.decode(bytes).0
 }
 
@@ -59,10 +59,7 @@ fn check(profile: &Profile) -> Result<(), &'static str> {
     let sum = |samples: &mut dyn Iterator<Item = u64>| samples.map(u128::from).sum::<u128>();
     let Profile { functions, calls, stacks, .. } = profile;
 
-    require(
-        (1e-12..=1e14).contains(&profile.seconds_per_sample),
-        "seconds_per_sample is out of range",
-    )?;
+    require((1e-12..=1e14).contains(&profile.amount(1.0)), "seconds_per_sample is out of range")?;
     require(
         profile.ids().all(|id| functions[id].id == id),
         "function ids are not 0, 1, 2 and so on",

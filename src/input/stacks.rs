@@ -6,15 +6,23 @@
 //!
 //! TASK and OBJECT index the manifest's lists, TIME is in milliseconds, and ADDRESS is hexadecimal.
 //! A `w` after TIME marks waiting. The interrupted instruction comes first, and return addresses
-//! follow. Version 1 has neither tasks nor times, so there a line starts with SAMPLES alone.
+//! follow. A frame in generated code is `g` and an index into the manifest's list of that.
+//! Version 1 has neither tasks nor times, so there a line starts with SAMPLES alone.
 
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::path::Path;
 
 use flate2::Compression;
+use flate2::bufread::MultiGzDecoder;
 use flate2::write::GzEncoder;
 
-use super::InputError;
+use super::{GZIP, InputError};
+use crate::bytes::{Bytes, MAX_EXPANDED};
+use crate::error::{Error, Result};
 use crate::model::{Bin, Frame, MAX_STACK_DEPTH, Sample, Samples, Spot, StackId, StackTree, State};
+
+/// The most counts that a recording keeps take a fifth of this.
+const LONGEST_LINE: usize = 64 << 20;
 
 /// `samples` must be sorted by stack.
 pub fn write(stacks: &StackTree<Frame>, samples: &[Sample], out: impl Write) -> io::Result<()> {
@@ -26,45 +34,72 @@ pub fn write(stacks: &StackTree<Frame>, samples: &[Sample], out: impl Write) -> 
             write!(out, "{comma}{weight}@{task}:{time}{state}")?;
         }
         for frame in stacks.frames(same_stack[0].stack) {
-            let (Frame::Native { object, address }
-            | Frame::Range { object, bin: Bin { address, .. } }) = frame;
-            write!(out, " {object}:{address:x}")?;
+            match frame {
+                Frame::Native { object, address }
+                | Frame::Range { object, bin: Bin { address, .. } } => {
+                    write!(out, " {object}:{address:x}")?
+                }
+                Frame::Named(name) => write!(out, " g{name}")?,
+            }
         }
         writeln!(out)?;
     }
     out.into_inner()?.try_finish()
 }
 
-/// The manifest has so many `objects` and `tasks`.
-pub(super) fn read(
-    bytes: &[u8],
-    objects: usize,
-    tasks: usize,
-) -> Result<Samples<Frame>, InputError> {
-    let mut samples = Samples::default();
-    let lines = bytes.split(|&byte| byte == b'\n').enumerate().filter(|(_, line)| !line.is_empty());
-    for (index, line) in lines {
-        add_line(&mut samples, line, objects, tasks).ok_or_else(|| {
-            InputError::Damaged("this file of stacks", format!("line {} is not a stack", index + 1))
-        })?;
+/// The lengths of the manifest's lists.
+#[derive(Clone, Copy)]
+pub(super) struct Lists {
+    pub objects: usize,
+    pub names: usize,
+    pub tasks: usize,
+}
+
+/// It holds one line at a time, because the text is many times larger than its stacks.
+pub(super) fn read(path: &Path, lists: Lists) -> Result<Samples<Frame>> {
+    let bytes = Bytes::map(path).map_err(|error| Error::io("read", path, &error))?;
+    let mut text: Box<dyn BufRead> = match bytes.starts_with(GZIP) {
+        true => Box::new(BufReader::new(MultiGzDecoder::new(&bytes[..]))),
+        false => Box::new(&bytes[..]),
+    };
+    let (mut samples, mut line, mut length) = (Samples::default(), Vec::new(), 0);
+    for number in 1_u64.. {
+        line.clear();
+        length += (text.by_ref().take(LONGEST_LINE as u64).read_until(b'\n', &mut line))
+            .map_err(|error| Error::io("unzip", path, &error))?;
+        if line.is_empty() {
+            break;
+        } else if length > MAX_EXPANDED || line.len() == LONGEST_LINE {
+            return Err(InputError::Limit(
+                "its text is over 2 GiB, or one line over 64 MiB".into(),
+            )
+            .at(path));
+        } else if line != b"\n" && add_line(&mut samples, &line, lists).is_none() {
+            let cause = format!("line {number} is not a stack");
+            return Err(InputError::Damaged("this file of stacks", cause).at(path));
+        }
     }
     Ok(samples)
 }
 
-fn add_line(samples: &mut Samples<Frame>, line: &[u8], objects: usize, tasks: usize) -> Option<()> {
+fn add_line(samples: &mut Samples<Frame>, line: &[u8], lists: Lists) -> Option<()> {
     let mut fields = str::from_utf8(line).ok()?.split_ascii_whitespace();
     let counts = fields.next()?;
-    let frames = fields.take(MAX_STACK_DEPTH + 1).map(|field| parse_frame(field, objects));
+    let frames = fields.take(MAX_STACK_DEPTH + 1).map(|field| parse_frame(field, lists));
     let frames = frames.collect::<Option<Vec<_>>>().filter(|all| all.len() <= MAX_STACK_DEPTH)?;
     let stack = samples.stacks.intern(&frames)?;
     for count in counts.split(',') {
-        samples.list.push(parse_sample(count, stack, tasks)?);
+        samples.push(parse_sample(count, stack, lists.tasks)?);
     }
     Some(())
 }
 
-fn parse_frame(field: &str, objects: usize) -> Option<Frame> {
-    parse_spot(field, objects).map(|Spot { object, address }| Frame::Native { object, address })
+fn parse_frame(field: &str, lists: Lists) -> Option<Frame> {
+    if let Some(index) = field.strip_prefix('g') {
+        return parse_index(index, lists.names).map(Frame::Named);
+    }
+    parse_spot(field, lists.objects)
+        .map(|Spot { object, address }| Frame::Native { object, address })
 }
 
 pub(super) fn parse_spot(field: &str, objects: usize) -> Option<Spot> {

@@ -8,7 +8,7 @@ use crate::bytes::Bytes;
 use crate::elf::{Binary, Finder, is_elf};
 use crate::english::count;
 use crate::error::{Error, Result};
-use crate::input::{self, Input, InputKind, Reader, folder};
+use crate::input::{self, Context, Input, InputKind, Reader, folder};
 
 /// With more inputs than this, each is closed between looking at it and reading it.
 const MOST_KEPT_OPEN: usize = 4;
@@ -21,13 +21,13 @@ pub struct DataFile {
 }
 
 impl DataFile {
-    pub fn read(&self) -> Result<Input> {
+    pub fn read(&self, context: &Context) -> Result<Input> {
         let Some(reader) = self.reader else {
             return folder::read_part(&self.path).map(Input::Recording);
         };
         match &self.bytes {
-            Some(bytes) => (reader.read)(bytes),
-            None => (reader.read)(&input::open(&self.path, is_elf)?),
+            Some(bytes) => (reader.read)(bytes, context),
+            None => (reader.read)(&input::open(&self.path, is_elf)?, context),
         }
         .map_err(|error| error.at(&self.path))
     }
@@ -130,9 +130,7 @@ impl Sorter<'_, '_> {
         let (known, mut empty) = (self.found.data.len(), Vec::new());
         for file in files {
             let bytes = input::open(&file, |_| false)?;
-            match input::recognise(&bytes).filter(|reader| {
-                !matches!(reader.kind, InputKind::SavedReport | InputKind::Refused)
-            }) {
+            match input::recognise(&bytes).filter(|reader| !reader.kind.may_be_report()) {
                 // gprof's sum of the other files would count them all twice.
                 Some(_) if file.ends_with("gmon.sum") => {
                     self.observer.tried(&file, "passed over: a sum")
@@ -145,8 +143,8 @@ impl Sorter<'_, '_> {
         if self.found.data.len() == known {
             return Err(Error::file(path, "this folder is not a recording and holds no profile")
                 .advise(
-                    "Give a folder from `soprof record`, or one with gmon.out, gperftools or \
-                     LD_PROFILE files.",
+                    "Give a folder from `soprof run`, or one with gmon.out, gperftools, perf or \
+                     LD_PROFILE files. Give pprof and folded files by name.",
                 ));
         }
         if let Some(first) = empty.first() {

@@ -15,7 +15,9 @@ use crate::paths::{file_name, with_folder};
 const MOST_SIBLINGS: usize = 20;
 
 pub fn nothing_given(default: &Path) -> Error {
+    let perf = Path::new("perf.data").is_file().then(|| "For perf's: soprof perf.data".into());
     Error::file(default, "there is no recording here, and no file was given")
+        .advise_all(perf)
         .advise("Make one with `soprof run -- COMMAND`, or give a library and its profile.")
         .advise("`soprof --help` shows all forms.")
 }
@@ -91,19 +93,17 @@ pub fn unknown_file(path: &Path, bytes: &[u8]) -> Error {
     } else if start.starts_with("!<arch>") {
         Error::file(path, "this is a static library, not an ELF file")
             .advise("Give the program or shared library that it was linked into.")
-    } else if start.starts_with("PERFILE") {
-        Error::file(path, "this is perf's data, which soprof does not read")
-            .advise("Record with `soprof record --stacks -- COMMAND`.")
     } else if b"gmon".starts_with(bytes)
         || b"\x7fELF".starts_with(bytes)
+        || b"PERFILE2".starts_with(bytes)
         || bytes.len() < 40 && bytes[0] == 0
     {
         Error::file(path, "the file is cut short: it ends within its header")
             .advise("Copy the whole file again.")
     } else {
         Error::file(path, "this is neither an ELF file nor a profile that soprof knows").advise(
-            "soprof reads LD_PROFILE, gmon.out and gperftools files, its own recordings and its \
-             JSON reports.",
+            "soprof reads LD_PROFILE, gmon.out, gperftools, perf.data, pprof and folded files, its \
+             own recordings and its JSON reports.",
         )
     }
 }

@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 use crate::analysis::{self, Lines, Located, Merger, Options};
 use crate::elf::{Finder, Store};
 use crate::error::{Error, Result};
-use crate::input::{Input, InputKind};
-use crate::model::{Finding, Profile, RecordedObject, Source};
+use crate::input::{Context, Input, InputError, InputKind};
+use crate::model::{Finding, Profile, RecordedObject, Recording, Source};
 use arguments::{Arguments, DataFile};
 
 /// Where `soprof record` leaves its recording, and where a report looks for one.
@@ -24,6 +24,7 @@ pub struct Request {
     pub debug_dirs: Vec<PathBuf>,
     pub sysroot: Option<PathBuf>,
     pub debuginfod: bool,
+    pub event: Option<String>,
     pub options: Options,
 }
 
@@ -58,14 +59,17 @@ pub fn load(request: &Request, observer: &dyn Observer) -> Result<Profile> {
         log: &|path, outcome| observer.tried(path, outcome),
     };
     let Arguments { objects: given, data } = arguments::sort(&request.inputs, &finder, observer)?;
-    let options = &request.options;
+    let (options, event) = (&request.options, request.event.as_deref());
     refuse_mixture(&data)?;
 
     let mut merger = Merger::new(options.detail());
     let mut reports = Vec::new();
     for (done, file) in data.iter().enumerate() {
         observer.progress(done, data.len());
-        match file.read()? {
+        let open = |object: &RecordedObject| objects::of_perf(object, &file.path, &given, &finder);
+        let input = file.read(&Context { path: &file.path, event, open: &open })?;
+        check_event(&input, event).map_err(|error| error.at(&file.path))?;
+        match input {
             Input::SavedReport(profile) => reports.push((file.path.clone(), profile)),
             Input::Recording(mut recording) => {
                 if let Some(binary) = given.first().filter(|_| file.needs_object()) {
@@ -94,6 +98,19 @@ pub fn load(request: &Request, observer: &dyn Observer) -> Result<Profile> {
         false => objects::locate(&recording, &data[0].path, given, &finder, observer),
     };
     analysis::analyse(&recording, &located, options)
+}
+
+/// For the inputs that hold only one.
+fn check_event(input: &Input, event: Option<&str>) -> Result<(), InputError> {
+    let clock = match input {
+        Input::Recording(Recording { source: Source::Perf | Source::Pprof, .. }) => return Ok(()),
+        Input::Recording(recording) => recording.clock.name(),
+        Input::SavedReport(profile) => profile.clock.name(),
+    };
+    match event.filter(|&wanted| wanted != clock) {
+        Some(wanted) => Err(InputError::NoSuchEvent(wanted.into(), vec![clock.into()])),
+        None => Ok(()),
+    }
 }
 
 /// A saved report has names where a recording has addresses.

@@ -8,7 +8,7 @@ use super::Observer;
 use crate::analysis::{Located, fits_mapping, fits_return_addresses};
 use crate::elf::{Binary, Finder, under};
 use crate::error::without_number;
-use crate::model::{RecordedObject, Recording};
+use crate::model::{Addresses, RecordedObject, Recording, Scope, Source};
 
 const ABSENT: &str = "not found";
 
@@ -35,6 +35,22 @@ pub fn locate<'a>(
     located
 }
 
+/// The file that [`locate`] will find for an object of a perf.data that is still being read.
+pub fn of_perf<'a>(
+    object: &RecordedObject,
+    data: &Path,
+    given: &[Binary<'a>],
+    finder: &'a Finder<'a>,
+) -> Option<Binary<'a>> {
+    let mut recording = Recording::of_stacks(Source::Perf, 0.0, Scope::Everything);
+    recording.objects.push(object.clone());
+    let given = given.iter().filter_map(|binary| binary.reopened(finder)).collect();
+    match (Search { recording: &recording, data, given, finder }).find(0) {
+        Located::Found(binary) => Some(*binary),
+        _ => None,
+    }
+}
+
 struct Search<'s, 'a> {
     recording: &'s Recording,
     data: &'s Path,
@@ -45,6 +61,9 @@ struct Search<'s, 'a> {
 impl<'a> Search<'_, 'a> {
     fn find(&mut self, index: usize) -> Located<'a> {
         let recorded = &self.recording.objects[index];
+        if recorded.addresses == Addresses::None {
+            return Located::NoFile;
+        }
         if let Some(position) = self.given.iter().position(|object| self.stands_for(object, index))
         {
             return Located::Found(Box::new(self.given.remove(position)));
@@ -75,6 +94,7 @@ impl<'a> Search<'_, 'a> {
             [real.file_name(), object.path.file_name()].contains(&recorded.path.file_name())
         };
         let is_moved_program = index == 0
+            && self.recording.source != Source::Perf
             && object.file.is_program()
             && objects[0].mapping.is_some()
             && !objects[0].path.exists()
@@ -93,13 +113,30 @@ impl<'a> Search<'_, 'a> {
         })?;
         let mut object =
             Binary::new(place, bytes, self.finder).map_err(|error| error.to_string())?;
+        let recorded = &self.recording.objects[index];
         if let Some(doubt) = self.doubt(&object, index) {
             return Err(doubt.into());
         }
-        let recorded = &self.recording.objects[index];
+        // perf's samples may have no callers, which would show another build.
+        if self.recording.source == Source::Perf
+            && recorded.build_id.is_none()
+            && self.has_changed(place, recorded)
+        {
+            return Err("it has changed since, and perf kept no build ID".into());
+        }
         object.path = recorded.path.clone();
         object.built = recorded.modified;
         Ok(object)
+    }
+
+    fn has_changed(&self, place: &Path, recorded: &RecordedObject) -> bool {
+        // A file from elsewhere is one that the user has pointed to.
+        let Some(file) = place.metadata().ok().filter(|_| place == recorded.path) else {
+            return false;
+        };
+        let profile = self.data.metadata().ok().filter(|profile| profile.is_file());
+        profile.is_some_and(|profile| file.modified().ok() > profile.modified().ok())
+            || recorded.mapping.as_ref().is_some_and(|at| ![0, file.ino()].contains(&at.inode))
     }
 
     /// Why `object` is not the recording's object `index`.

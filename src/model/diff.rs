@@ -7,6 +7,9 @@ use super::Note;
 #[derive(Debug, Serialize)]
 pub struct Diff {
     pub schema: u32,
+    /// What all the "seconds" here are, if they are not time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unit: Option<String>,
     #[serde(flatten)]
     pub sampled: TotalChange,
     /// Which time `sampled` is of.

@@ -52,6 +52,7 @@ pub enum Shortfall {
 pub enum UnknownCause {
     ClosedOrGenerated,
     Anonymous,
+    NotInProfile,
     UnreadVdso,
     NoSymbol { object: String },
 }
@@ -83,6 +84,20 @@ pub enum Finding {
         program: String,
     },
     Unfinished,
+    OtherEvents {
+        shown: String,
+        others: Vec<String>,
+    },
+    NoCallers,
+    /// These lack a caller, because some function kept no frame pointer.
+    LostCallers {
+        share: Share,
+    },
+    /// A perf map that was not used, with the reason.
+    DistrustedMap {
+        path: String,
+        reason: String,
+    },
     /// With the files that its child processes wrote.
     NoTimerSamples {
         siblings: Vec<String>,
@@ -222,7 +237,7 @@ pub enum Finding {
 }
 
 /// Why the two sides of a diff are hard to compare.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Unlikeness {
     Recorders { old: Source, new: Source },
     Clocks { old: Clock, new: Clock },
@@ -244,6 +259,9 @@ impl Finding {
             Self::BypassedPlt { .. } | Self::UncountedClones => Kind::PartialCounts,
             Self::CanFork | Self::SecondProfile => Kind::ForkedChild,
             Self::CanStartThreads => Kind::Threads,
+            Self::OtherEvents { .. } => Kind::OtherEvents,
+            Self::NoCallers | Self::LostCallers { .. } => Kind::LostCallers,
+            Self::DistrustedMap { .. } => Kind::DistrustedMap,
             Self::CutStacks { .. } => Kind::CutStacks,
             Self::CoarseTimes { .. } => Kind::CoarseTimes,
             Self::IdleThreads { .. } => Kind::IdleThreads,
@@ -284,9 +302,9 @@ impl Finding {
     /// Whether it touches under 1% of the time.
     pub fn is_minor(&self) -> bool {
         match self {
-            Self::CutStacks { share, .. } | Self::Stripped { share, .. } => {
-                share.samples < share.total.div_ceil(100)
-            }
+            Self::CutStacks { share, .. }
+            | Self::LostCallers { share }
+            | Self::Stripped { share, .. } => share.samples < share.total.div_ceil(100),
             // An IFUNC's resolver runs once, before the program does.
             Self::NotCounted { failures, skipped } => {
                 failures.is_empty() && skipped.iter().all(|(why, _)| *why == Skip::RunsEarly)
@@ -312,17 +330,20 @@ pub enum NoteKind {
     CoarseTimes,
     CutStacks,
     DebugData,
+    DistrustedMap,
     FewSamples,
     ForkedChild,
     HighFrequency,
     IdleThreads,
     LoadedTwice,
+    LostCallers,
     LostSamples,
     MissingObject,
     NoCalls,
     NoLines,
     NoSamples,
     NotCounted,
+    OtherEvents,
     PartialCounts,
     PartialTotals,
     RepeatedRuns,
@@ -342,7 +363,7 @@ pub enum NoteKind {
 impl NoteKind {
     /// From those that can make a report wrong, by those that leave time out, to those that leave
     /// detail out. The rest come after them.
-    const GRAVEST_FIRST: [Self; 18] = {
+    const GRAVEST_FIRST: [Self; 20] = {
         use NoteKind::*;
         [
             StaleProfile,
@@ -359,8 +380,10 @@ impl NoteKind {
             TimeOutside,
             LostSamples,
             FewSamples,
+            LostCallers,
             CutStacks,
             PartialTotals,
+            DistrustedMap,
             UnknownCode,
             NotCounted,
         ]
@@ -378,17 +401,20 @@ impl NoteKind {
             Self::CoarseTimes => "coarse-times",
             Self::CutStacks => "cut-stacks",
             Self::DebugData => "debug-data",
+            Self::DistrustedMap => "distrusted-map",
             Self::FewSamples => "few-samples",
             Self::ForkedChild => "forked-child",
             Self::HighFrequency => "high-frequency",
             Self::IdleThreads => "idle-threads",
             Self::LoadedTwice => "loaded-twice",
+            Self::LostCallers => "lost-callers",
             Self::LostSamples => "lost-samples",
             Self::MissingObject => "missing-object",
             Self::NoCalls => "no-calls",
             Self::NoLines => "no-lines",
             Self::NoSamples => "no-samples",
             Self::NotCounted => "not-counted",
+            Self::OtherEvents => "other-events",
             Self::PartialCounts => "partial-counts",
             Self::PartialTotals => "partial-totals",
             Self::RepeatedRuns => "repeated-runs",

@@ -6,6 +6,7 @@ mod exact_counts;
 mod finding;
 mod graph;
 mod listing;
+mod measure;
 mod profile;
 mod recording;
 mod samples;
@@ -17,13 +18,14 @@ pub use exact_counts::{Coverage, ExactArc, ExactCounts, Moved, Skip, Spot, Way};
 pub use finding::{Examples, Finding, NoteKind, Rerun, Share, Shortfall, UnknownCause, Unlikeness};
 pub use graph::{CallIndex, apportion, fraction};
 pub use listing::{InstructionRow, Listing, Remark, SourceFile, SourceRow};
+pub use measure::{Clock, Unit};
 pub use profile::{
-    Clock, Doubt, Function, FunctionId, FunctionKind, Inclusive, LineSamples, Note, Object,
-    ProcessTotal, Profile, SCHEMA, Sampler, Source, Spread, Stack, ThreadTotal,
+    Doubt, Function, FunctionId, FunctionKind, Inclusive, LineSamples, Note, Object, ProcessTotal,
+    Profile, SCHEMA, Sampler, Source, Spread, Stack, ThreadTotal,
 };
 pub use recording::{
     Addresses, Arc, Bin, CountSet, Counting, CpuTime, CutPlace, Frame, MAX_STACK_DEPTH, Mapping,
-    Obstacles, RecordedObject, Recording, Region, Scope, Task,
+    NamedPlace, Obstacles, RecordedObject, Recording, Region, Scope, Task,
 };
 pub use samples::{Sample, SampleKey, Samples, StackId, StackTree, State};
 pub use timeline::{Moment, Timeline};

@@ -5,7 +5,7 @@ use std::ops::{Index, IndexMut};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Call, CallSite, Listing, Timeline};
+use super::{Call, CallSite, Clock, Listing, Timeline, Unit};
 use crate::english::percent;
 use crate::escape::printable;
 use crate::paths::base_name;
@@ -25,7 +25,13 @@ pub struct Profile {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) sampler: Option<Sampler>,
     /// The time that one sample stands for. It is CPU time, unless `soprof run` had `--wall`.
+    /// It is 0 for an imported profile whose values are not time.
     pub seconds_per_sample: f64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) unit: Option<Unit>,
+    /// See [`super::Recording::recorded_samples`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) recorded_samples: Option<u64>,
     /// Every sample in the input: the functions' own samples plus the omitted ones.
     pub total_samples: u64,
     /// Samples that narrowing options left out.
@@ -69,8 +75,15 @@ impl Profile {
     /// The most samples or calls that a profile may hold: an `f64` counts exactly up to here.
     pub(crate) const MAX_COUNT: u64 = 1 << 53;
 
-    pub(crate) fn seconds(&self, samples: f64) -> f64 {
-        samples * self.seconds_per_sample
+    /// In seconds, or else in its unit.
+    pub(crate) fn amount(&self, samples: f64) -> f64 {
+        samples * self.unit.as_ref().map_or(self.seconds_per_sample, |unit| unit.per_sample)
+    }
+
+    /// The mean amount that the recorder booked at a time, which sampling noise depends on.
+    pub(crate) fn period(&self) -> f64 {
+        let mean = |recorded: u64| self.total_samples as f64 / recorded.max(1) as f64;
+        self.amount(self.recorded_samples.map_or(1.0, mean))
     }
 
     pub(crate) fn percent(&self, samples: f64) -> f64 {
@@ -110,6 +123,12 @@ pub enum Source {
     Stacks,
     /// `soprof run`.
     Run,
+    /// `perf record`.
+    Perf,
+    /// Anything that writes pprof's format.
+    Pprof,
+    /// Anything that writes folded stacks.
+    Folded,
 }
 
 impl Source {
@@ -120,25 +139,9 @@ impl Source {
             Self::Gperftools => "gperftools data",
             Self::Stacks => "sampled stacks",
             Self::Run => "soprof run data",
-        }
-    }
-}
-
-/// Which time was sampled.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Clock {
-    #[default]
-    Cpu,
-    /// Each thread's running and waiting.
-    Wall,
-}
-
-impl Clock {
-    pub fn description(self) -> &'static str {
-        match self {
-            Self::Cpu => "CPU time",
-            Self::Wall => "wall time",
+            Self::Perf => "perf data",
+            Self::Pprof => "pprof data",
+            Self::Folded => "folded stacks",
         }
     }
 }
@@ -318,6 +321,8 @@ pub enum FunctionKind {
     Omitted,
     /// The code that soprof put into the program to count its calls.
     Overhead,
+    /// Code that was made at run time, and named in the process's perf map.
+    Jit,
 }
 
 /// Why one function's call count is marked.

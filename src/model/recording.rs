@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Clock, ExactCounts, Finding, Inclusive, Sampler, Samples, Source};
+use super::{Clock, ExactCounts, Finding, FunctionKind, Inclusive, Sampler, Samples, Source, Unit};
 
 /// The deepest stack that an input may hold. Recorders stop at a few thousand frames.
 pub const MAX_STACK_DEPTH: usize = 1 << 16;
@@ -16,7 +16,12 @@ pub const MAX_STACK_DEPTH: usize = 1 << 16;
 #[derive(Clone, Debug)]
 pub struct Recording {
     pub source: Source,
+    /// 0 if there is a `unit`.
     pub seconds_per_sample: f64,
+    pub unit: Option<Unit>,
+    /// Where the recorder's samples differ in weight: how many it took. Ours then each stand for
+    /// the smallest amount, such as one cycle.
+    pub recorded_samples: Option<u64>,
     pub clock: Clock,
     pub sampler: Option<Sampler>,
     /// The width of the widest time bucket, or 0 if samples have no times.
@@ -25,6 +30,7 @@ pub struct Recording {
     /// `Measured` if each sample comes with its callers.
     pub inclusive: Inclusive,
     pub objects: Vec<RecordedObject>,
+    pub names: Vec<NamedPlace>,
     pub tasks: Vec<Task>,
     pub samples: Samples<Frame>,
     /// By ld.so or by `-pg`.
@@ -73,12 +79,15 @@ impl Recording {
         Self {
             source,
             seconds_per_sample,
+            unit: None,
+            recorded_samples: None,
             clock: Clock::Cpu,
             sampler: None,
             bucket_milliseconds: 0,
             scope,
             inclusive: Inclusive::Measured,
             objects: Vec::new(),
+            names: Vec::new(),
             tasks: vec![Task::default()],
             samples: Samples::default(),
             counts: Vec::new(),
@@ -166,6 +175,8 @@ pub enum Addresses {
     #[default]
     Elf,
     FileOffsets,
+    /// All its frames have names, so its file is not needed.
+    None,
 }
 
 /// Who counted the calls, which decides what an arc can be trusted for.
@@ -200,6 +211,10 @@ impl RecordedObject {
     pub const KERNEL: &str = "[kernel]";
     /// Stands for soprof's own counting code.
     pub const OVERHEAD: &str = "[soprof]";
+    /// Stands for code that was made at run time, and has a name.
+    pub const GENERATED: &str = "[jit]";
+    /// Stands for a function that a chain of frame pointers passed over.
+    pub const LOST_CALLER: &str = "[lost]";
     pub const VDSO: &str = "[vdso]";
     /// Stands for the file that the user gives, where a profile names none.
     pub const GIVEN: &str = "[given]";
@@ -247,6 +262,31 @@ pub struct Arc {
     pub count: u64,
 }
 
+/// Code that a profile gives by its name.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct NamedPlace {
+    pub object: Option<u32>,
+    pub kind: FunctionKind,
+    pub name: String,
+    pub file: Option<String>,
+    /// Where the function is defined.
+    pub first_line: Option<u32>,
+    /// Where in it the frame is.
+    pub line: Option<u32>,
+}
+
+impl NamedPlace {
+    /// For a name in a perf map. CPython spells a function `py::NAME:FILE`.
+    pub fn generated(object: u32, text: &str) -> Self {
+        let python = text.strip_prefix("py::").and_then(|rest| rest.split_once(':'));
+        let (name, file) = match python {
+            Some((name, file)) => (format!("py::{name}"), Some(file.to_owned())),
+            None => (text.to_owned(), None),
+        };
+        Self { object: Some(object), kind: FunctionKind::Jit, name, file, ..Self::default() }
+    }
+}
+
 /// `object` is an index into [`Recording::objects`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Frame {
@@ -254,16 +294,19 @@ pub enum Frame {
     Native { object: u32, address: u64 },
     /// A histogram knows no more than this.
     Range { object: u32, bin: Bin },
+    /// An index into [`Recording::names`].
+    Named(u32),
 }
 
 impl Frame {
-    /// The same place, with the object's index in another list of objects.
-    pub fn renumbered(self, indices: &[u32]) -> Self {
+    /// The same place, with its index in another list of objects or of names.
+    pub fn renumbered(self, objects: &[u32], names: &[u32]) -> Self {
         match self {
             Self::Native { object, address } => {
-                Self::Native { object: indices[object as usize], address }
+                Self::Native { object: objects[object as usize], address }
             }
-            Self::Range { object, bin } => Self::Range { object: indices[object as usize], bin },
+            Self::Range { object, bin } => Self::Range { object: objects[object as usize], bin },
+            Self::Named(name) => Self::Named(names[name as usize]),
         }
     }
 }

@@ -162,12 +162,32 @@ impl<F: Copy + Eq + Hash> Samples<F> {
         if weight > 0
             && let Some(stack) = self.stacks.intern(frames)
         {
-            self.list.push(Sample::new((stack, 0, 0, state), weight));
+            self.push(Sample::new((stack, 0, 0, state), weight));
         }
+    }
+
+    /// A long list joins its equal samples before it grows, so repeats in a file take no memory.
+    pub fn push(&mut self, sample: Sample) {
+        const LONG: usize = 1 << 16;
+        if self.list.len() == self.list.capacity() && self.list.len() >= LONG {
+            self.list.sort_by_key(Sample::key);
+            self.list.dedup_by(|later, first| {
+                let is_same = later.key() == first.key();
+                first.weight = first.weight.saturating_add(if is_same { later.weight } else { 0 });
+                is_same
+            });
+            self.list.reserve(self.list.len());
+        }
+        self.list.push(sample);
     }
 
     pub fn total(&self) -> u64 {
         self.list.iter().fold(0, |total, sample| total.saturating_add(sample.weight))
+    }
+
+    /// Every weight must be a multiple of `divisor`.
+    pub fn divide(&mut self, divisor: u64) {
+        self.list.iter_mut().for_each(|sample| sample.weight /= divisor);
     }
 
     /// Those in `state`.

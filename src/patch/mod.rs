@@ -6,6 +6,8 @@
 //! stack pointer, so exceptions and unwinders work as before.
 
 mod branch;
+#[cfg(any(test, fuzzing))]
+pub mod check;
 mod code;
 pub mod counters;
 mod flags;

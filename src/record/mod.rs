@@ -43,6 +43,8 @@ pub struct Sampling {
     pub clock: Clock,
     /// The libraries to count calls in, if any are. An empty list stands for the user's own.
     pub counted: Option<Vec<OsString>>,
+    /// Whether CPython is to write a perf map.
+    pub python: bool,
     /// Whether it is for `soprof run`, and not `soprof record --stacks`.
     pub is_run: bool,
 }

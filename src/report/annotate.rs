@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use super::columns::{BOLD, Columns, DIM, heat};
-use super::{decimals, omission};
+use super::{Scale, omission, units};
 use crate::english::count;
 use crate::escape::printable;
 use crate::model::{Function, Listing, Profile, Source};
@@ -16,9 +16,10 @@ pub fn write(profile: &Profile, colour: bool, out: &mut dyn Write) -> io::Result
     }
     let samples: u64 = listed().map(|(function, _)| function.self_samples).sum();
     out.line(&format!(
-        "Shown: {} with {samples} of {}. Percentages are of all samples.",
+        "Shown: {} with {} of {}. Percentages are of all samples.",
         count(listed().count() as u64, "function"),
-        count(profile.total_samples, "sample")
+        profile.recorded_samples.map_or(samples.to_string(), |_| units::samples(profile, samples)),
+        units::samples(profile, profile.total_samples)
     ))?;
     omission(profile).into_iter().try_for_each(|sentence| out.line(&sentence))?;
     out.flush()
@@ -35,13 +36,17 @@ fn write_function(
         function.calls.filter(|_| is_counted).map(|calls| calls + function.recursive_calls);
     let called = called.map(|calls| format!(", {}", count(calls, "call"))).unwrap_or_default();
     let own = function.self_samples as f64;
+    let object =
+        function.object.map(|_| format!(" in {}", printable(profile.object_name(function))));
+    let object = object.unwrap_or_default();
+    let (counted, own_heading) = match profile.recorded_samples {
+        Some(_) => (String::new(), "    self       %"),
+        None => (count(function.self_samples, "sample") + ", ", " samples       %"),
+    };
     out.style(BOLD).line(&format!(
-        "{} in {}: {}, {:.*} s, {:.2}%{called}",
+        "{}{object}: {counted}{}, {:.2}%{called}",
         function.label(),
-        printable(profile.object_name(function)),
-        count(function.self_samples, "sample"),
-        decimals(profile),
-        profile.seconds(own),
+        Scale::of(profile).show(profile.amount(own)),
         profile.percent(own)
     ))?;
     let lines = listing.files.iter().flat_map(|file| &file.rows).map(|row| row.calls);
@@ -62,7 +67,7 @@ fn write_function(
     for file in &listing.files {
         out.end()?;
         out.style(DIM)
-            .text(" samples       %")
+            .text(own_heading)
             .text(total_heading)
             .text(&calls_heading)
             .text("    line  ")
@@ -82,10 +87,7 @@ fn write_function(
     }
     if !listing.instructions.is_empty() {
         out.end()?;
-        out.style(DIM)
-            .text(" samples       %")
-            .text(&calls_heading)
-            .line(" address  instruction")?;
+        out.style(DIM).text(own_heading).text(&calls_heading).line(" address  instruction")?;
     }
     for row in &listing.instructions {
         match row.shares_bin && row.samples == 0 {
@@ -109,8 +111,17 @@ fn figures<'p, 'w>(
     samples: u64,
 ) -> &'p mut Columns<'w> {
     let percent = profile.percent(samples as f64);
+    let figure = match profile.recorded_samples {
+        Some(_) => units::brief(profile, samples as f64),
+        None => samples.to_string(),
+    };
     match samples {
         0 => out.spaces(16),
-        _ => out.style(heat(percent)).number(samples, 8).text(" ").fixed(percent, 6, 2).text("%"),
+        _ => out
+            .style(heat(percent))
+            .text(&format!("{figure:>8}"))
+            .text(" ")
+            .fixed(percent, 6, 2)
+            .text("%"),
     }
 }

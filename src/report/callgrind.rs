@@ -56,7 +56,12 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
 
 impl<'p, W: Write> Writer<'p, W> {
     fn cost(&self, samples: f64) -> u64 {
-        (samples * (self.profile.seconds_per_sample * 1e6).round().max(1.0)).round() as u64
+        let cost = match (&self.profile.unit, self.profile.recorded_samples) {
+            (Some(_), _) => self.profile.amount(samples),
+            (None, Some(_)) => self.profile.amount(samples) * 1e6,
+            (None, None) => samples * (self.profile.seconds_per_sample * 1e6).round().max(1.0),
+        };
+        cost.round() as u64
     }
 
     fn header(&mut self) -> io::Result<()> {
@@ -75,10 +80,12 @@ impl<'p, W: Write> Writer<'p, W> {
             writeln!(self.out, "desc: Note: {remark}")?;
         }
         let total = self.cost((profile.total_samples - profile.omitted_samples) as f64);
+        let (event, unit) =
+            profile.unit.as_ref().map_or(("us", "microseconds"), |unit| ("cost", &unit.name));
+        let [what, unit] = [profile.clock.description(), unit].map(printable);
         writeln!(
             self.out,
-            "positions: line\nevent: us : {} in microseconds\nevents: us\nsummary: {total}",
-            profile.clock.description()
+            "positions: line\nevent: {event} : {what} in {unit}\nevents: {event}\nsummary: {total}"
         )
     }
 

@@ -20,6 +20,7 @@ fn write_rows(
     style: Style,
     out: &mut csv::Writer<&mut dyn Write>,
 ) -> csv::Result<()> {
+    let is_time = profile.unit.is_none();
     let mut header = vec![
         "name",
         "kind",
@@ -29,10 +30,10 @@ fn write_rows(
         "file",
         "line",
         "self_samples",
-        "self_seconds",
+        if is_time { "self_seconds" } else { "self_amount" },
         "self_percent",
         "total_samples",
-        "total_seconds",
+        if is_time { "total_seconds" } else { "total_amount" },
         "inclusive",
         "calls",
         "calls_exact",
@@ -60,7 +61,7 @@ fn write_rows(
                 text(file.as_ref()),
                 or_blank(line),
                 samples.to_string(),
-                rounded(profile.seconds(samples as f64)),
+                rounded(profile.amount(samples as f64)),
                 rounded(profile.percent(samples as f64)),
             ];
             // Figures of the whole function stand once, so that every column can be summed.
@@ -77,7 +78,7 @@ fn write_rows(
 fn whole_function(profile: &Profile, function: &Function) -> Vec<String> {
     let mut fields = vec![
         rounded(function.total_samples),
-        rounded(profile.seconds(function.total_samples)),
+        rounded(profile.amount(function.total_samples)),
         word(profile.inclusive),
         or_blank(function.calls),
         or_blank(function.calls.map(|_| function.calls_exact)),

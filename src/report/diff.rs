@@ -1,10 +1,12 @@
-//! `soprof diff` as text.
+//! `soprof diff` as text and as JSON.
 
 use std::io::{self, Write};
 
 use anstyle::Style;
+use serde_json::Value;
 
 use super::columns::{BOLD, Columns, DIM, GREEN, RED};
+use super::{Scale, json};
 use crate::english::count;
 use crate::escape::printable;
 use crate::model::{CallsChange, Change, Diff, Growth, Presence, TotalChange};
@@ -20,10 +22,12 @@ pub fn write(
     is_for_person: bool,
     out: &mut dyn Write,
 ) -> io::Result<()> {
-    let mut out = Columns::new(out, colour);
+    let (mut out, scale) = (Columns::new(out, colour), Scale::of_diff(diff));
     totals(diff).iter().try_for_each(|line| out.style(BOLD).line(line))?;
     if let Some(percent) = diff.sampled.noise_percent().filter(|_| is_for_person) {
-        out.line(&format!("These runs can show a change in total time of {percent:.1}% or more."))?;
+        out.line(&scale.words(&format!(
+            "These runs can show a change in total time of {percent:.1}% or more."
+        )))?;
     }
     let (rows, folded) = if is_for_person {
         changed_rows(diff, MOST_ROWS)
@@ -31,15 +35,17 @@ pub fn write(
         (diff.functions.iter().collect(), 0)
     };
     out.end()?;
-    out.line("------- self seconds -------  ------- total seconds ------  ------- calls -------")?;
+    out.line(&scale.words(
+        "------- self seconds -------  ------- total seconds ------  ------- calls -------",
+    ))?;
     out.line(
         "     old      new    change        old      new    change          new     change  name",
     )?;
     for change in rows {
         out.style(style(change));
         let (old, new) = (change.old, change.new);
-        seconds(&mut out, old.self_seconds, new.self_seconds, change.self_within_noise);
-        seconds(&mut out, old.total_seconds, new.total_seconds, change.total_within_noise);
+        seconds(&mut out, &scale, old.self_seconds, new.self_seconds, change.self_within_noise);
+        seconds(&mut out, &scale, old.total_seconds, new.total_seconds, change.total_within_noise);
         let calls = new.calls.map(|calls| calls.to_string()).unwrap_or_default();
         out.text(&format!("{calls:>10} {:>10}  ", calls_change(change)));
         out.text(&printable(&change.name)).line(presence(change))?;
@@ -48,6 +54,23 @@ pub fn write(
     out.end()?;
     out.line(" ~  within sampling noise: less than three standard deviations")?;
     out.flush()
+}
+
+/// Fields that end in `_seconds` end in `_amount` instead if they are not time.
+pub fn write_json(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
+    fn renamed(value: Value) -> Value {
+        let field =
+            |(key, value): (String, _)| (key.replace("_seconds", "_amount"), renamed(value));
+        match value {
+            Value::Object(fields) => fields.into_iter().map(field).collect(),
+            Value::Array(items) => items.into_iter().map(renamed).collect(),
+            plain => plain,
+        }
+    }
+    match diff.unit {
+        Some(_) => json::write(&renamed(serde_json::to_value(diff)?), out),
+        None => json::write(diff, out),
+    }
 }
 
 /// At `most` so many, and the number of the others.
@@ -84,31 +107,32 @@ pub fn presence(change: &Change) -> &'static str {
 
 /// A line for each. That of the sampled time comes first.
 pub fn totals(diff: &Diff) -> Vec<String> {
-    let command = diff.command.as_ref().map(|command| total(Diff::COMMAND_LABEL, command));
+    let scale = &Scale::of_diff(diff);
+    let command = diff.command.as_ref().map(|command| total(Diff::COMMAND_LABEL, scale, command));
     let calls = diff.calls.as_ref().map(|CallsChange { all, .. }| {
         let (Growth { old, new }, by) = (*all, i128::from(all.new) - i128::from(all.old));
         format!("Counted calls: {old} -> {new} ({by:+}, {:+.1}%)", all.percent())
     });
-    [total(diff.what.label(), &diff.sampled)].into_iter().chain(command).chain(calls).collect()
+    [total(diff.what.label(), scale, &diff.sampled)]
+        .into_iter()
+        .chain(command)
+        .chain(calls)
+        .collect()
 }
 
-fn total(label: &str, change: &TotalChange) -> String {
+fn total(label: &str, scale: &Scale, change: &TotalChange) -> String {
     let &TotalChange { old_seconds: old, new_seconds: new, noise_seconds: noise, .. } = change;
     let percent = change.change_percent.map(|by| format!(", {by:+.1}%")).unwrap_or_default();
     let verdict = if change.within_noise { "within" } else { "beyond" };
-    format!(
-        "{label}: {old:.3} s -> {new:.3} s ({:+.3} s{percent}), {verdict} the sampling noise of \
-         ±{noise:.3} s",
-        new - old
-    )
+    let (label, by) = (scale.words(label), scale.show_change(new - old));
+    let [old, new, noise] = [old, new, noise].map(|amount| scale.show(amount));
+    format!("{label}: {old} -> {new} ({by}{percent}), {verdict} the sampling noise of ±{noise}")
 }
 
-fn seconds(out: &mut Columns, old: f64, new: f64, is_noise: bool) {
-    out.text(&format!(
-        "{old:8.3} {new:8.3} {:+9.3}{}  ",
-        new - old,
-        if is_noise { "~" } else { " " }
-    ));
+fn seconds(out: &mut Columns, scale: &Scale, old: f64, new: f64, is_noise: bool) {
+    let [old, new, by] = [old, new, new - old].map(|amount| scale.apply(amount));
+    let (decimals, mark) = (scale.decimals, if is_noise { "~" } else { " " });
+    out.text(&format!("{old:8.decimals$} {new:8.decimals$} {by:+9.decimals$}{mark}  "));
 }
 
 fn style(change: &Change) -> Style {

@@ -6,11 +6,10 @@ use std::io::{self, Write};
 use super::call_paths;
 use super::flame_tree::Builder;
 use super::flamegraph::{GREY, Look, Picture, XML_HEADER};
-use super::{diff, how_totals_are_known, markup, title};
+use super::{Scale, diff, how_totals_are_known, markup, title};
 use crate::escape::printable;
 use crate::model::{Diff, FunctionKind, Profile};
 
-const MICROSECONDS: f64 = 1e6;
 const MOST_ROWS: usize = 500;
 const STYLE: &str = "body { max-width: 1200px; margin: 24px auto; font: 14px/1.5 system-ui, sans-serif }
 svg { width: 100%; height: auto } .picture { max-height: 60vh; overflow: auto }
@@ -39,6 +38,7 @@ pub fn write_page(diff: &Diff, sides: [&Profile; 2], out: &mut dyn Write) -> io:
     }
     page += "<table><tr><th>Old self<th>New self<th>Change<th>Change in total<th>Calls<th>Change<th>Function\n";
     let (rows, folded) = diff::changed_rows(diff, MOST_ROWS);
+    let scale = Scale::of_diff(diff);
     for row in rows {
         let change = |seconds: f64, is_noise| {
             let class = if is_noise {
@@ -48,12 +48,16 @@ pub fn write_page(diff: &Diff, sides: [&Profile; 2], out: &mut dyn Write) -> io:
             } else {
                 "faster"
             };
-            format!("<td class=\"{class}\">{seconds:+.3} s{}", if is_noise { " ~" } else { "" })
+            format!(
+                "<td class=\"{class}\">{}{}",
+                markup(&scale.show_change(seconds)),
+                if is_noise { " ~" } else { "" }
+            )
         };
         page += &format!(
-            "<tr><td>{:.3} s<td>{:.3} s{}{}<td>{}<td>{}<td><code>{}</code>{}\n",
-            row.old.self_seconds,
-            row.new.self_seconds,
+            "<tr><td>{}<td>{}{}{}<td>{}<td>{}<td><code>{}</code>{}\n",
+            markup(&scale.show(row.old.self_seconds)),
+            markup(&scale.show(row.new.self_seconds)),
             change(row.self_change_seconds, row.self_within_noise),
             change(row.total_change_seconds, row.total_within_noise),
             row.new.calls.map(|calls| calls.to_string()).unwrap_or_default(),
@@ -71,6 +75,9 @@ pub fn write_page(diff: &Diff, sides: [&Profile; 2], out: &mut dyn Write) -> io:
 
 /// A box is as wide as its old and new time together, so that what vanished shows too.
 fn flame_graph(diff: &Diff, sides: [&Profile; 2]) -> io::Result<Vec<u8>> {
+    let scale = Scale::of_diff(diff);
+    // Widths are whole numbers.
+    let steps = if diff.unit.is_some() { 1.0 } else { 1e6 };
     let mut paths: BTreeMap<Vec<String>, [f64; 2]> = BTreeMap::new();
     for (side, profile) in sides.into_iter().enumerate() {
         let name = |step: &call_paths::Step| match step.function().map(|id| &profile.functions[id])
@@ -83,36 +90,42 @@ fn flame_graph(diff: &Diff, sides: [&Profile; 2]) -> io::Result<Vec<u8>> {
         };
         for path in call_paths::of(profile) {
             let names = path.frames.iter().map(name).collect();
-            paths.entry(names).or_default()[side] += profile.seconds(path.samples as f64);
+            paths.entry(names).or_default()[side] += profile.amount(path.samples as f64);
         }
     }
     let (mut builder, mut times) = (Builder::default(), Vec::<[f64; 2]>::new());
     for (names, [old, new]) in &paths {
         builder.add(
             &Vec::from_iter(names.iter().map(String::as_str)),
-            ((old + new) * MICROSECONDS).round() as u64,
+            ((old + new) * steps).round() as u64,
         );
         times.resize(builder.boxes.len(), [0.0; 2]);
         builder.open.iter().for_each(|&at| times[at] = [times[at][0] + old, times[at][1] + new]);
     }
     let look = |index: usize| {
         let [old, new] = times[index];
-        let is_noise =
-            (new - old).abs() <= Diff::noise([old, new], sides.map(|side| side.seconds_per_sample));
+        let is_noise = (new - old).abs() <= Diff::noise([old, new], sides.map(Profile::period));
         let pale = (210.0 - 120.0 * (new - old).abs() / old.max(new)) as u8;
         let fill = match new > old {
             _ if is_noise => GREY.into(),
             true => format!("#ff{pale:02x}{pale:02x}"),
             false => format!("#{pale:02x}{:02x}ff", pale + 25),
         };
-        let figures =
-            format!("{old:.3} s -> {new:.3} s{}", if is_noise { ", within noise" } else { "" });
+        let figures = format!(
+            "{} -> {}{}",
+            scale.show(old),
+            scale.show(new),
+            if is_noise { ", within noise" } else { "" }
+        );
         Look { name: builder.boxes[index].frame.into(), figures, fill }
     };
     let legend = "Red got slower, blue faster, and grey is within noise. Widths are the old and new time together.";
-    let remarks =
-        [diff::totals(diff).remove(0), legend.into(), how_totals_are_known(sides[1]).into()];
-    let figures = |both: u64| format!("{:.3} s, old and new together", both as f64 / MICROSECONDS);
+    let remarks = [
+        diff::totals(diff).remove(0),
+        scale.words(legend).into(),
+        how_totals_are_known(sides[1]).into(),
+    ];
+    let figures = |both: u64| format!("{}, old and new together", scale.show(both as f64 / steps));
     Picture { title: &title(sides[1]), remarks: &remarks, look: &look, figures: &figures }
         .draw(&builder.boxes)
 }

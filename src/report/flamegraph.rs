@@ -4,7 +4,7 @@
 use std::io::{self, Write};
 
 use super::flame_tree::{self, FlameBox, Folded};
-use super::{decimals, how_totals_are_known, markup, omission, shorten, title};
+use super::{Scale, how_totals_are_known, markup, omission, shorten, title, units};
 use crate::english::count;
 use crate::model::{FunctionKind, Profile};
 
@@ -28,13 +28,18 @@ pub struct Look {
 
 pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     let shown = profile.total_samples - profile.omitted_samples;
-    let seconds = format!("{:.*} s", decimals(profile), profile.seconds(shown as f64));
-    let summary =
-        format!("{seconds} in {}. {}", count(shown, "sample"), how_totals_are_known(profile));
+    let amount = Scale::of(profile).show(profile.amount(shown as f64));
+    let summary = match profile.recorded_samples {
+        Some(_) => format!("{amount}. {}", how_totals_are_known(profile)),
+        None => {
+            format!("{amount} in {}. {}", count(shown, "sample"), how_totals_are_known(profile))
+        }
+    };
     let remarks: Vec<_> = [summary].into_iter().chain(omission(profile)).collect();
     let (boxes, _) = flame_tree::of(profile);
-    let figures =
-        |samples| format!("{}, {:.2}%", count(samples, "sample"), profile.percent(samples as f64));
+    let figures = |samples| {
+        format!("{}, {:.2}%", units::samples(profile, samples), profile.percent(samples as f64))
+    };
     let look = |index: usize| {
         use FunctionKind::{Omitted, Overhead, Unknown};
         let FlameBox { frame, samples, .. } = boxes[index];

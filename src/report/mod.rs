@@ -17,18 +17,18 @@ mod hot_graph;
 mod html;
 mod json;
 mod pprof;
-mod pprof_proto;
 mod sprof;
 mod text;
+mod units;
 pub mod views;
 
 use std::io::{self, Write};
 use std::path::Path;
 
 pub use annotate::write as write_listings;
-pub use diff::write as write_diff;
-pub use json::write as write_json;
+pub use diff::{write as write_diff, write_json as write_diff_json};
 pub use text::write_top_rows;
+pub use units::Scale;
 
 use crate::english::count;
 use crate::escape::{printable, shell_command};
@@ -137,7 +137,7 @@ pub fn write(
     match format {
         Format::Text => text::write(profile, style, out),
         Format::Sprof => sprof::write(profile, style, out),
-        Format::Json => write_json(profile, out),
+        Format::Json => json::write(profile, out),
         Format::Csv => csv::write(profile, style, out),
         Format::Dot => dot::write(profile, style, out),
         Format::Folded => folded::write(profile, out),
@@ -171,6 +171,7 @@ pub fn how_totals_are_known(profile: &Profile) -> &'static str {
             "Stacks and total times are estimated from call counts, as if all calls to a function \
              cost the same."
         }
+        Inclusive::Measured if profile.unit.is_some() => "Totals are measured from stacks.",
         Inclusive::Measured => "Total times are measured from sampled stacks.",
     }
 }
@@ -193,11 +194,6 @@ fn title(profile: &Profile) -> String {
         (_, Some(object)) => base_name(&object.path).to_owned(),
         _ => "profile".to_owned(),
     }
-}
-
-/// Enough decimals for a number of seconds to show one sample.
-fn decimals(profile: &Profile) -> usize {
-    (-profile.seconds_per_sample.log10() - 0.001).ceil().clamp(2.0, 6.0) as usize
 }
 
 /// `text` cut to `width` characters, with an ellipsis if anything is lost.

@@ -8,9 +8,10 @@ use prost::Message;
 use rustc_hash::FxHashMap;
 
 use super::call_paths::{self, Step};
-use super::{how_totals_are_known, omission, pprof_proto as proto};
+use super::{how_totals_are_known, omission};
 use crate::escape::printable;
 use crate::model::{Clock, Profile};
+use crate::pprof_proto as proto;
 
 struct Builder<'p> {
     source: &'p Profile,
@@ -34,7 +35,7 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
 impl<'p> Builder<'p> {
     fn string(&mut self, text: &str) -> i64 {
         *self.strings.entry(printable(text).into_owned()).or_insert_with_key(|text| {
-            self.proto.string_table.push(text.clone());
+            self.proto.string_table.push(text.clone().into());
             self.proto.string_table.len() as i64 - 1
         })
     }
@@ -42,15 +43,19 @@ impl<'p> Builder<'p> {
     fn add_header(&mut self) {
         let source = self.source;
         self.string("");
-        let time = if source.clock == Clock::Wall { "wall" } else { "cpu" };
-        let types = [("samples", "count"), (time, "nanoseconds")];
-        let types = types.map(|(kind, unit)| proto::ValueType {
-            kind: self.string(kind),
-            unit: self.string(unit),
-        });
-        self.proto.period_type = Some(types[1].clone());
-        self.proto.sample_type = types.into();
-        self.proto.period = (source.seconds_per_sample * 1e9).round() as i64;
+        let (unit, period) = match &source.unit {
+            Some(unit) if unit.name == "bytes" => ("bytes", unit.per_sample),
+            Some(unit) => ("count", unit.per_sample),
+            None => ("nanoseconds", source.seconds_per_sample * 1e9),
+        };
+        let is_counted = source.recorded_samples.is_none() && source.clock.name() != "samples";
+        let counted = is_counted.then_some(("samples", "count"));
+        for (kind, unit) in counted.into_iter().chain([(source.clock.name(), unit)]) {
+            let (kind, unit) = (self.string(kind), self.string(unit));
+            self.proto.sample_type.push(proto::ValueType { kind, unit });
+        }
+        self.proto.period_type = self.proto.sample_type.last().cloned();
+        self.proto.period = period.round() as i64;
         let notes = source.notes.iter().map(|note| format!("{}: {}", note.kind, note.message));
         let remarks =
             [how_totals_are_known(source).into()].into_iter().chain(omission(source)).chain(notes);
@@ -59,7 +64,13 @@ impl<'p> Builder<'p> {
             let filename = self.string(&object.path);
             let build_id = self.string(object.build_id.as_deref().unwrap_or_default());
             // Without `has_functions`, pprof would open the file and name the code its own way.
-            self.proto.mapping.push(proto::Mapping { id, filename, build_id, has_functions: true });
+            self.proto.mapping.push(proto::Mapping {
+                id,
+                filename,
+                build_id,
+                has_functions: true,
+                ..Default::default()
+            });
         }
     }
 
@@ -100,11 +111,9 @@ impl<'p> Builder<'p> {
                 }
             }
             let samples = stack.samples as i64;
-            self.proto.sample.push(proto::Sample {
-                location_id,
-                value: vec![samples, samples.saturating_mul(self.proto.period)],
-                label,
-            });
+            let values = [samples, samples.saturating_mul(self.proto.period)];
+            let value = values[values.len() - self.proto.sample_type.len()..].to_vec();
+            self.proto.sample.push(proto::Sample { location_id, value, label });
         }
     }
 
@@ -121,6 +130,7 @@ impl<'p> Builder<'p> {
         self.proto.location.push(proto::Location {
             id,
             mapping_id: object.map_or(0, |index| index as u64 + 1),
+            address: 0,
             line: lines,
         });
         self.locations.insert((frame, file, line), id);

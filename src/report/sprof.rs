@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::io::{self, BufWriter, Write};
 
-use super::Style;
+use super::{Scale, Style};
 use crate::escape::printable;
 use crate::model::{Call, CallIndex, Function, FunctionId, Profile};
 
@@ -50,17 +50,22 @@ fn all_calls(function: &Function) -> u64 {
 
 /// sprof divides by the rate, which can round differently from multiplying by the period.
 fn seconds(profile: &Profile, samples: f64) -> f64 {
-    samples / profile.seconds_per_sample.recip()
+    samples / profile.amount(1.0).recip()
 }
 
 fn flat(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
     writeln!(
         out,
-        "Flat profile:\n\nEach sample counts as {} seconds.",
-        profile.seconds_per_sample as f32
+        "Flat profile:\n\nEach sample counts as {} {}.",
+        profile.amount(1.0) as f32,
+        profile.unit.as_ref().map_or("seconds".into(), |unit| printable(&unit.name))
     )?;
     writeln!(out, "  %   cumulative   self              self     total")?;
-    writeln!(out, " time   seconds   seconds    calls  us/call  us/call  name")?;
+    writeln!(
+        out,
+        "{}",
+        Scale::of(profile).words(" time   seconds   seconds    calls  us/call  us/call  name")
+    )?;
     let mut rows: Vec<_> =
         profile.functions.iter().filter(|f| f.self_samples > 0 || all_calls(f) > 0).collect();
     rows.sort_by_cached_key(|function| {
@@ -121,7 +126,11 @@ impl Counted<'_> {
                 all_calls(callee)
             )
         };
-        writeln!(out, "\nindex % time    self  children    called     name\n")?;
+        writeln!(
+            out,
+            "\n{}\n",
+            Scale::of(profile).words("index % time    self  children    called     name")
+        )?;
         for (index, function) in entries.into_iter().enumerate() {
             self.calls(&self.incoming, function.id)
                 .try_for_each(|call| call_line(out, call, call.caller))?;

@@ -22,7 +22,7 @@ fn a_missing_profile_comes_with_the_line_that_makes_one() {
         ],
     );
     dir.fails("soprof lib.so nowhere/p", &["nowhere/p: no such file", line]);
-    dir.fails("soprof", &["soprof.data", "soprof record"]);
+    dir.fails("soprof", &["soprof.data", "soprof run"]);
     dir.fails("soprof $S/x86_64/main-pg", &["gmon.out", "-pg"]);
     dir.fails("soprof p", &["does not name the library"]);
     dir.sh("cc -O2 -fPIC -fno-plt -shared -nostdlib $T/demo.c -o noplt.so");

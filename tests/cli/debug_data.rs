@@ -188,3 +188,46 @@ fn stripped_libc_shows_int_malloc_and_its_lines() {
     );
     assert!(report.calls("malloc") >= Some(8_000_000) && !report.notes().contains(&"stripped"));
 }
+
+#[test]
+fn split_dwarf_gives_the_lines_and_inlines_of_the_plain_build() {
+    same_when_split("gcc -gdwarf-4", Some("dwp"));
+    same_when_split("gcc -gdwarf-5", None);
+}
+
+#[test]
+#[ignore = "needs clang and llvm"]
+fn so_does_clangs() {
+    same_when_split("clang -gdwarf-5", Some("llvm-dwp"));
+}
+
+fn same_when_split(compiler: &str, packer: Option<&str>) {
+    let dir = Dir::new();
+    let build = |flags| {
+        dir.sh(&format!(
+            "{compiler} -O2 -fPIC {flags} -c $T/inlines.c -o x.o; cc -shared x.o -o libx.so"
+        ))
+    };
+    build("");
+    let mut plant = plant::Plant::new(&dir, "libx.so");
+    dir.symbol("libx.so", "run").step_by(4).for_each(|at| _ = plant.samples(at, at as u16 % 97));
+    plant.save(&dir, "p");
+    let report = |options| {
+        let mut report = dir.report(&format!("--inlines --line libx.so p {options}"));
+        report.0["objects"].take();
+        report
+    };
+    let plain = report("");
+    assert!(plain.own("scramble") > 0);
+    build("-gsplit-dwarf");
+    assert_eq!(report(""), plain);
+    dir.sh("mkdir away; mv x.dwo away");
+    has(report("").note("debug-data"), &["x.dwo"]);
+    assert_eq!(report("--debug-dir away"), plain);
+    if let Some(packer) = packer {
+        dir.sh(&format!("{packer} away/x.dwo -o libx.so.dwp"));
+        assert_eq!(report(""), plain);
+    }
+    dir.sh(&format!("rm -f *.dwp; {compiler} -O1 -gsplit-dwarf -c $T/inlines.c -o x.o"));
+    has(report("").note("debug-data"), &["x.dwo"]);
+}

@@ -152,11 +152,8 @@ fn histograms_add_up_and_block_records_are_skipped() {
 }
 
 #[test]
-fn other_layouts_and_other_programs_are_named() {
+fn other_programs_are_named() {
     let dir = Dir::new();
-    let words = [0x1000u32, 0x2000, 0x820, 0x5_1879, 100, 0, 0, 0];
-    dir.write("bsd", [words.map(u32::to_le_bytes).concat(), vec![0; 0x800]].concat());
-    dir.fails("soprof $S/i686/main-pg bsd", &["BSD layout"]);
     dir.fails(
         "soprof $S/x86_64/main-pg $S/x86_64/gmon-nopie.out",
         &["not a profile of", "0x400000-0x401b48"],
@@ -180,4 +177,24 @@ fn the_imbalance_of_an_mpi_job_shows() {
     near(spread["max"].as_f64().unwrap() / spread["min"].as_f64().unwrap(), 3.0, 1.2);
     let worst = dir.report(&format!("prog {}", spread["worst"].as_str().unwrap()));
     assert_eq!(spread["max"], worst.own("consumeCpu1"));
+}
+
+#[test]
+fn the_bsd_layouts_are_read_as_gprof_reads_them() {
+    let dir = run_with_pg("cc -O0 -no-pie $T/cycle.c $T/driver.c");
+    let glibc = dir.read("gmon.out");
+    let bins = 2 * u32::from_le_bytes(glibc[37..41].try_into().unwrap());
+    let (histogram, arcs) = glibc[61..].split_at(bins as usize);
+    let arcs: Vec<_> = arcs.chunks(21).flat_map(|arc| [&arc[1..], &[0; 4]].concat()).collect();
+    let expected = dir.report("prog gmon.out");
+    for (header, format) in
+        [(&[40 + bins, 0x5_1879, 100, 0, 0, 0][..], "4.4bsd"), (&[24 + bins, 0], "bsd")]
+    {
+        let header: Vec<_> = header.iter().flat_map(|word| word.to_le_bytes()).collect();
+        dir.write("bsd", [&glibc[21..37], &header, histogram, &arcs].concat());
+        assert_eq!(dir.report("prog bsd"), expected);
+        let theirs = dir.sh(&format!("gprof -b -p -O {format} prog bsd"));
+        assert_eq!(row(&theirs, "leaf")[3], expected.calls("leaf").unwrap().to_string());
+        dir.fails("head -c -3 bsd >cut; soprof prog cut", &["BSD layout is cut short"]);
+    }
 }

@@ -55,7 +55,7 @@ fn streams_without_end_are_refused() {
     );
     dir.fails(
         &format!("{CAP}; (cat $S/x86_64/gmon.out; yes) | soprof $S/x86_64/main-pg -"),
-        &["out of memory"],
+        &["memory limit"],
     );
 
     let mut zeros = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::best());
@@ -82,4 +82,30 @@ fn frames_at_the_ends_of_the_address_space_are_unknown_code() {
     dir.sh("cp -r $S/../fixtures/recording-1-stacks r; chmod -R u+w r");
     dir.write("r/stacks.gz", "3 2:ffffffffffffffff 2:0\n");
     assert_eq!(dir.report("r --line --inlines").own("<unknown in libshares.so>"), 3);
+}
+
+/// A recording whose `stacks.gz` holds `text` so many times.
+fn with_stacks(text: &str, times: usize) -> Dir {
+    let dir = Dir::new();
+    dir.sh("cp -r $S/../fixtures/recording-1-stacks r; chmod -R u+w r");
+    let mut packed = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    packed.write_all(text.as_bytes()).unwrap();
+    dir.write("r/stacks.gz", packed.finish().unwrap().repeat(times));
+    dir
+}
+
+#[test]
+fn repeated_stacks_take_no_memory() {
+    let padded = format!("{:1000}\n", "3 2:0");
+    let dir = with_stacks(&(padded.repeat(200) + &"1 2:0\n".repeat(5000)), 400);
+    let report = Report::parse(&dir.sh("ulimit -v 70000; soprof r --format json"));
+    assert_eq!(report.samples(), 400 * (3 * 200 + 5000));
+}
+
+#[test]
+fn what_does_not_fit_is_refused_with_the_limit() {
+    let stack = |index| format!("1{}\n", format!(" 2:{index:x}").repeat(50_000));
+    let dir = with_stacks(&(0..40).map(stack).collect::<String>(), 1);
+    dir.fails("ulimit -v 102400; soprof r", &["r: this needs more memory", "100 MiB", "ulimit -v"]);
+    with_stacks(&"1,".repeat(1 << 20), 40).fails("soprof r", &["one line over 64 MiB"]);
 }

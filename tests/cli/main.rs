@@ -18,12 +18,16 @@ mod gmon;
 mod golden;
 mod gperftools;
 mod harmless;
+mod imports;
+#[cfg(target_arch = "x86_64")]
+mod jit;
 mod ld_profile;
 mod limits;
 mod lines;
 mod names;
 mod narrowing;
 mod notes;
+mod perf_data;
 mod places;
 mod properties;
 mod record;

@@ -47,7 +47,8 @@ pub fn start_scans<'scope>(
 }
 
 pub fn attribute(symbolized: Symbolized, mut scans: Scans) -> Attributed {
-    let Symbolized { recording, mut table, samples, mut links, counts, mut findings } = symbolized;
+    let Symbolized { recording, mut table, samples, lines, mut links, counts, mut findings } =
+        symbolized;
     let mut finished = Vec::new();
     for set in &counts {
         let references = scans.remove(&set.object).map(RunningScan::finish);
@@ -97,7 +98,8 @@ pub fn attribute(symbolized: Symbolized, mut scans: Scans) -> Attributed {
         sites,
         findings,
         has_lines: false,
-        saved_lines: Vec::new(),
+        is_from_report: false,
+        saved_lines: lines,
         stated: Stated::default(),
     };
     Attributed { evidence, orphans }
@@ -144,7 +146,9 @@ fn header(recording: &Recording, table: &RowTable) -> Header {
     }
     Header {
         source: recording.source,
-        clock: recording.clock,
+        clock: recording.clock.clone(),
+        unit: recording.unit.clone(),
+        recorded_samples: recording.recorded_samples,
         sampler: recording.sampler,
         bucket_milliseconds: recording.bucket_milliseconds,
         idle_samples: None,

@@ -13,11 +13,14 @@ type Qualifier = fn(FunctionId, &Row, Option<&Object>) -> Option<String>;
 /// What may follow a name in brackets, in the order that they are tried.
 const QUALIFIERS: [Qualifier; 7] = [
     |_, row, _| (row.kind == FunctionKind::Inlined).then(|| "inlined".into()),
-    |_, _, object| Some(object.map_or("", |object| base_name(&object.path)).into()),
+    |_, _, object| {
+        Some(object.map_or("", |object| base_name(&object.path)).trim_matches(['[', ']']).into())
+    },
     |_, row, _| row.unit.as_deref().map(|unit| base_name(unit).into()),
     |_, row, _| plain_alias(row).map(str::to_owned),
     |_, row, _| match row.address {
         Some(address) => Some(format!("{address:#x}")),
+        None if row.kind == FunctionKind::Jit => Some(base_name(row.file.as_ref()?).into()),
         None => Some(format!("{}:{}", base_name(row.file.as_ref()?), row.line?)),
     },
     |_, _, object| object.map(|object| object.path.clone()),

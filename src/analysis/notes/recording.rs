@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use crate::analysis::evidence::{Evidence, Row};
+use crate::analysis::evidence::{Evidence, Header, Row};
 use crate::analysis::{Located, aggregate, name};
 use crate::elf::{Binary, dependencies, is_system_path};
 use crate::english::percent;
@@ -42,7 +42,7 @@ pub fn findings(
     let all = [
         facts.missing_objects(),
         general(facts.samples_outside_code()),
-        general(facts.no_samples().or(few_samples(evidence.header.total_samples))),
+        general(facts.no_samples().or(few_samples(&evidence.header))),
         general(facts.no_calls()),
         facts.unplaced_time(orphans),
         general(facts.threads()),
@@ -58,7 +58,14 @@ pub fn findings(
     all.into_iter().flatten().collect()
 }
 
-pub fn few_samples(samples: u64) -> Option<Finding> {
+pub fn few_samples(header: &Header) -> Option<Finding> {
+    // Other values than counts and time come without the number of samples behind them.
+    if header.source == Source::Pprof
+        && (header.recorded_samples.is_some() || header.unit.is_some())
+    {
+        return None;
+    }
+    let samples = header.recorded_samples.unwrap_or(header.total_samples);
     (1..FEW_SAMPLES).contains(&samples).then_some(Finding::FewSamples { samples })
 }
 
@@ -230,7 +237,7 @@ impl<'a> Facts<'_, 'a> {
         for id in self
             .rows_where(|id, row| self.percent_of(id) >= 1.0 && row.kind == FunctionKind::Unknown)
         {
-            let object = self.evidence.rows[id].object?;
+            let Some(object) = self.evidence.rows[id].object else { continue };
             let cause = match (&self.objects[object], self.recording.objects[object].path.to_str())
             {
                 (Located::Found(binary), _) if !is_stale && !lacks_names(binary) => {
@@ -241,6 +248,9 @@ impl<'a> Facts<'_, 'a> {
                 (Located::NoFile, _) if is_cut_short => continue,
                 (Located::NoFile, _) if self.recording.forgets_closed_objects => {
                     UnknownCause::ClosedOrGenerated
+                }
+                (Located::NoFile, _) if self.recording.source == Source::Pprof => {
+                    UnknownCause::NotInProfile
                 }
                 (Located::NoFile, _) => UnknownCause::Anonymous,
                 _ => continue,
@@ -306,7 +316,9 @@ impl<'a> Facts<'_, 'a> {
         let (mut ids, mut objects) = (Vec::new(), Vec::new());
         for (object, located) in self.evidence.header.objects.iter().zip(self.objects) {
             let Located::Missing(reason) = located else { continue };
-            let rows = self.rows_where(|_, row| row.object == Some(object.id));
+            let rows = self.rows_where(|_, row| {
+                row.object == Some(object.id) && row.kind == FunctionKind::Unknown
+            });
             // Arcs cannot be placed without their object, so it is missed even if it has no row.
             let has_arcs = self.recording.counts.iter().any(|set| set.object as usize == object.id);
             if has_arcs || !rows.is_empty() {

@@ -73,6 +73,22 @@ fn message(finding: &Finding) -> String {
                        saved, 5 seconds or more, are missing. End the command and not soprof, or \
                        use a signal other than SIGKILL."
             .into(),
+        OtherEvents { shown, others } => format!(
+            "This is {shown}, and the file also holds {}. Choose with --event.",
+            list(others.iter(), 6)
+        ),
+        NoCallers => "The samples have no callers, so each total is just self time. Record with \
+                      `perf record --call-graph dwarf`, or with `soprof run`."
+            .into(),
+        LostCallers { share } => format!(
+            "{} lack a caller of a function that keeps no frame pointer, so some totals are too \
+             low. Record with `perf record --call-graph dwarf`, or with `soprof run`.",
+            of_the_samples(share)
+        ),
+        DistrustedMap { path, reason } => format!(
+            "The names in {path} were not used, as {reason}. Remove it and record again, or for \
+             a perf.data put the right map beside that."
+        ),
         NoTimerSamples { siblings } if !siblings.is_empty() => format!(
             "There are no samples in this file, which may be a wrapper script's. Its child \
              processes wrote {}. Give one of those.",
@@ -263,7 +279,7 @@ fn message(finding: &Finding) -> String {
             list(objects.iter(), 4)
         ),
 
-        Unlike(cause) => format!("{} Make both the same way.", unlikeness(*cause)),
+        Unlike(cause) => format!("{} Make both the same way.", unlikeness(cause)),
         Saved { message, .. } => message.clone(),
         InFiles { files, finding } => format!("{}: {}", list(files.iter(), 3), message(finding)),
         InOldProfile(finding) => format!("Old profile: {}", message(finding)),
@@ -271,7 +287,7 @@ fn message(finding: &Finding) -> String {
     }
 }
 
-fn unlikeness(cause: Unlikeness) -> String {
+fn unlikeness(cause: &Unlikeness) -> String {
     match cause {
         Unlikeness::Recorders { old, new } => format!(
             "The old profile is {} and the new one {}, which see different time.",
@@ -346,7 +362,11 @@ fn unknown_code((cause, share): &(UnknownCause, Share)) -> String {
                                             time. `soprof run` names closed plugins"
             .into(),
         UnknownCause::Anonymous => "memory that is no file: code made at run time, or moved there \
-                                    to get huge pages. If it was moved, turn that off to record"
+                                    to get huge pages. Have the runtime write a perf map, as \
+                                    `soprof run --python` and `node --perf-basic-prof` do"
+            .into(),
+        UnknownCause::NotInProfile => "code for which the profile gives neither a name nor a \
+                                       file. Have its recorder add the names"
             .into(),
         UnknownCause::UnreadVdso => "the kernel's [vdso], of which there is no copy. It serves \
                                      calls such as clock_gettime, so look at its callers"

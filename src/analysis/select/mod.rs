@@ -120,6 +120,10 @@ fn objects_called<'o>(library: &str, objects: &'o [Object]) -> Result<Vec<&'o Ob
     if found.is_empty() && !library.is_empty() {
         found = objects.iter().filter(|at| has_in_name(&at.path, library)).collect();
     }
+    if objects.is_empty() {
+        return Err(Error::new(format!("--library {library}: the profile names no libraries"))
+            .advise("Use --focus with a pattern for the library's functions."));
+    }
     if found.is_empty() {
         let names =
             nearest(objects.iter().map(|object| base_name(&object.path)), base_name(library));

@@ -18,6 +18,7 @@ pub struct FrameLines<'f, 'a> {
     /// By row.
     pub ids: &'f [Option<FunctionId>],
     pub objects: &'f [Located<'a>],
+    pub saved_lines: &'f [Box<[LineSamples]>],
     pub source_map: &'f SourceMap,
     pub known: FxHashMap<Location, Option<Line>>,
 }
@@ -29,7 +30,11 @@ impl FrameLines<'_, '_> {
             let address = match frame.place {
                 Place::Sampled(bin) => bin.address,
                 Place::Call(address) => address,
-                Place::Unknown | Place::Saved(_) => return None,
+                Place::Saved(index) => {
+                    let [only] = &*self.saved_lines[index as usize] else { return None };
+                    return only.file.clone().zip(only.line);
+                }
+                Place::Unknown => return None,
             };
             let (file, line) =
                 own_line(function, self.objects.get(function.object?)?.binary()?, address)?;

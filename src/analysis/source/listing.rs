@@ -2,12 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
-use std::path::{Path, PathBuf};
 
 use super::lines::{InstructionFinder, Places, own_line};
+use super::texts::SourceTexts;
 use crate::analysis::evidence::{CountedSite, Place, add_counts};
 use crate::analysis::{Listings, Located, Options, SourceMap, name, select};
-use crate::bytes::Bytes;
 use crate::elf::{Binary, Code, Target};
 use crate::english::percent;
 use crate::model::{Bin, Function, InstructionRow, Listing, Remark, SourceFile, SourceRow};
@@ -17,8 +16,6 @@ use crate::paths::base_name;
 const CONTEXT: u32 = 3;
 /// A function up to this many lines long is shown whole.
 const SHORT_FUNCTION: u32 = 60;
-/// Longer lines of source are cut.
-const MAX_LINE: usize = 400;
 
 /// `functions` come hottest first, each with its lines and with its entry in `places`.
 pub fn add(
@@ -31,6 +28,7 @@ pub fn add(
 ) {
     let Some(listings) = &options.listings else { return };
     let hottest = functions.first().map_or(0, |function| function.self_samples);
+    let mut texts = listings.source.then(SourceTexts::default);
     for (function, places) in functions.iter_mut().zip(places) {
         if !is_wanted(function, listings, hottest, total_samples) {
             continue;
@@ -47,23 +45,16 @@ pub fn add(
         }
         let mut listing = Listing::default();
         let binary = function.object.and_then(|object| objects[object].binary());
-        match binary.filter(|_| function.address.is_some() || !bins.is_empty()) {
-            Some(binary) => {
-                let sites = sites_in(function, sites);
-                add_source(
-                    &mut listing,
-                    function,
-                    binary,
-                    sites,
-                    listings.source,
-                    &options.source_map,
-                );
-                if listings.instructions {
-                    add_instructions(&mut listing, function, binary, &bins);
-                    add_calls(&mut listing.instructions, sites);
-                }
-            }
-            None => listing.remarks.push(Remark::UnknownCode),
+        let binary = binary.filter(|_| function.address.is_some() || !bins.is_empty());
+        let sites = sites_in(function, sites);
+        if binary.is_some() || function.lines.iter().flatten().any(|at| at.line.is_some()) {
+            add_source(&mut listing, function, binary, sites, texts.as_mut(), &options.source_map);
+        } else {
+            listing.remarks.push(Remark::UnknownCode);
+        }
+        if let Some(binary) = binary.filter(|_| listings.instructions) {
+            add_instructions(&mut listing, function, binary, &bins);
+            add_calls(&mut listing.instructions, sites);
         }
         function.listing = Some(Box::new(listing));
     }
@@ -101,14 +92,14 @@ fn is_wanted(function: &Function, listings: &Listings, hottest: u64, total_sampl
 fn add_source(
     listing: &mut Listing,
     function: &Function,
-    binary: &Binary,
+    binary: Option<&Binary>,
     sites: &[CountedSite],
-    with_text: bool,
+    mut texts: Option<&mut SourceTexts>,
     source_map: &SourceMap,
 ) {
     let mut calls: BTreeMap<(String, u32), u64> = BTreeMap::new();
     for site in sites {
-        if let Some((file, line)) = own_line(function, binary, site.address) {
+        if let Some((file, line)) = binary.and_then(|at| own_line(function, at, site.address)) {
             let all = calls.entry((source_map.apply(&file), line)).or_default();
             *all = all.saturating_add(site.count);
         }
@@ -133,15 +124,14 @@ fn add_source(
         });
         *files[position].1.entry(line).or_default() += samples;
     }
-    if files.is_empty() {
+    if let Some(binary) = binary.filter(|_| files.is_empty()) {
         listing.remarks.push(Remark::NoLineNumbers { object: binary.name().into() });
     } else if without_line > 0 {
         listing.remarks.push(Remark::SamplesWithoutLine(without_line));
     }
     for (path, samples) in files {
-        let text = if with_text { read_source(path, binary, &mut listing.remarks) } else { None };
-        let text: Vec<&[u8]> =
-            text.iter().flat_map(|text| text.split_inclusive(|&b| b == b'\n')).collect();
+        let text = texts.as_mut().and_then(|all| all.get(path, binary, &mut listing.remarks));
+        let line_text = |line: u32| text?.line(line);
         let mut shown: BTreeSet<u32> = samples.keys().copied().collect();
         let near = samples
             .keys()
@@ -150,22 +140,14 @@ fn add_source(
             .then(|| own_lines(function, binary, source_map));
         shown.extend(
             near.chain(own.flatten().into_iter().flatten())
-                .filter(|&n| (1..=text.len()).contains(&(n as usize))),
+                .filter(|&line| line_text(line).is_some()),
         );
-        let row = |line: u32| {
-            let text = (line as usize)
-                .checked_sub(1)
-                .and_then(|at| text.get(at))
-                .copied()
-                .unwrap_or_default();
-            let text = String::from_utf8_lossy(text[..text.len().min(MAX_LINE)].trim_ascii_end());
-            SourceRow {
-                line,
-                samples: samples.get(&line).copied().unwrap_or(0),
-                total: totals.get(&(path, line)).copied(),
-                calls: calls.get(&(path.into(), line)).copied(),
-                text: expand_tabs(&text),
-            }
+        let row = |line: u32| SourceRow {
+            line,
+            samples: samples.get(&line).copied().unwrap_or(0),
+            total: totals.get(&(path, line)).copied(),
+            calls: calls.get(&(path.into(), line)).copied(),
+            text: line_text(line).unwrap_or_default(),
         };
         if !shown.is_empty() {
             listing
@@ -178,12 +160,12 @@ fn add_source(
 /// From the function's first line to its last if it is short, else just the first.
 fn own_lines(
     function: &Function,
-    binary: &Binary,
+    binary: Option<&Binary>,
     source_map: &SourceMap,
 ) -> Option<RangeInclusive<u32>> {
     let first = function.line?;
     let last = function.address.zip(function.size).and_then(|(start, size)| {
-        let dwarf = binary.dwarf()?;
+        let dwarf = binary?.dwarf()?;
         // Inlined code has lines anywhere, so only the outermost frames count.
         let addresses = dwarf.line_starts(start..start.saturating_add(size)).take(1000);
         let frames = addresses.filter_map(|address| dwarf.frames(address).pop());
@@ -198,35 +180,6 @@ fn own_lines(
                 .filter(|&last| last >= first && last - first <= SHORT_FUNCTION)
                 .unwrap_or(first),
     )
-}
-
-fn read_source(path: &str, binary: &Binary, remarks: &mut Vec<Remark>) -> Option<Bytes> {
-    // A relative path is from wherever the compiler ran, which is often the library's folder.
-    let places = [PathBuf::from(path), binary.path.with_file_name("").join(path)];
-    let Some((place, text)) =
-        places.iter().find_map(|place| Some((place, Bytes::map(place).ok()?)))
-    else {
-        remarks.push(Remark::SourceNotFound { path: path.into() });
-        return None;
-    };
-    let modified = |path: &Path| path.metadata().and_then(|file| file.modified()).ok();
-    if modified(place)
-        .zip(binary.built.or_else(|| modified(&binary.location)))
-        .is_some_and(|(source, built)| source > built)
-    {
-        remarks.push(Remark::SourceIsNewer { path: path.into(), object: binary.name().into() });
-    }
-    Some(text)
-}
-
-fn expand_tabs(text: &str) -> String {
-    let mut pieces = text.split('\t');
-    let mut expanded = pieces.next().unwrap_or_default().to_owned();
-    for piece in pieces {
-        expanded.extend(std::iter::repeat_n(' ', 8 - expanded.chars().count() % 8));
-        expanded += piece;
-    }
-    expanded
 }
 
 fn add_instructions(

@@ -4,6 +4,7 @@ mod inlines;
 pub mod line_totals;
 pub mod lines;
 pub mod listing;
+mod texts;
 
 use rustc_hash::FxHashMap;
 

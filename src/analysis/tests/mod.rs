@@ -32,6 +32,8 @@ impl Sketch {
                 bucket_milliseconds: 0,
                 idle_samples: None,
                 idle_functions: 0,
+                unit: None,
+                recorded_samples: None,
                 seconds_per_sample: 0.01,
                 total_samples: 0,
                 omitted_functions: 0,
@@ -50,6 +52,7 @@ impl Sketch {
             sites: Vec::new(),
             has_lines: false,
             saved_lines: Vec::new(),
+            is_from_report: false,
             stated: Stated::default(),
         })
     }

@@ -76,7 +76,7 @@ fn content(recording: &Recording) -> Vec<String> {
     for sample in &recording.samples.list {
         let frames = recording.samples.stacks.frames(sample.stack).map(|frame| match frame {
             Frame::Native { object, address } => format!("{:?}{address}", path(object)),
-            Frame::Range { .. } => unreachable!(),
+            Frame::Range { .. } | Frame::Named(_) => unreachable!(),
         });
         all.extend(std::iter::repeat_n(frames.collect(), sample.weight as usize));
     }

@@ -5,11 +5,13 @@ use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
 
-use super::source::{Content, Sighting, Version, plain_path};
+use super::runtime;
+use super::source::{Content, Sighting, Version};
 use crate::bytes::Bytes;
 use crate::capture::{FileId, FileIdentity, MappedCode, MappedFiles};
 use crate::elf::{Binary, ElfFile, Finder, is_system_path};
 use crate::input::folder::ObjectEntry;
+use crate::input::perf_map::Distrusted;
 use crate::model::RecordedObject;
 use crate::record::folder::Folder;
 
@@ -19,6 +21,7 @@ pub struct Files<'f, 'a> {
     ids: FxHashMap<FileKey, FileId>,
     all: Vec<KnownFile<'a>>,
     pub entries: Vec<ObjectEntry>,
+    pub distrusted_map: Option<Distrusted>,
 }
 
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
@@ -43,7 +46,8 @@ struct KnownFile<'a> {
 
 impl<'f, 'a> Files<'f, 'a> {
     pub fn new(finder: &'a Finder<'a>, folder: &'f Folder) -> Self {
-        Self { finder, folder, ids: FxHashMap::default(), all: Vec::new(), entries: Vec::new() }
+        let (ids, all, entries, distrusted_map) = Default::default();
+        Self { finder, folder, ids, all, entries, distrusted_map }
     }
 
     fn add(&mut self, file: KnownFile<'a>) -> FileId {
@@ -71,11 +75,9 @@ impl<'f, 'a> Files<'f, 'a> {
 
 impl<'a> MappedFiles<'a> for Files<'_, 'a> {
     fn open(&mut self, pid: u32, time: u64, mapped: &MappedCode) -> FileId {
-        let path = plain_path(mapped);
+        let path = mapped.plain_path();
         let is_vdso = path == Path::new(RecordedObject::VDSO);
-        let is_anonymous =
-            !path.is_absolute() || path.as_os_str().as_encoded_bytes().starts_with(b"//");
-        if is_anonymous && !is_vdso {
+        if mapped.is_anonymous() {
             return self.without_file(RecordedObject::UNMAPPED);
         }
         let sighting = Sighting::new(pid, mapped, time);
@@ -138,5 +140,12 @@ impl<'a> MappedFiles<'a> for Files<'_, 'a> {
 
     fn binary(&self, file: FileId) -> Option<&Binary<'a>> {
         self.all[file].binary.as_ref()
+    }
+
+    fn perf_map(&mut self, pid: u32, started: Option<u64>, from: u64) -> Vec<u8> {
+        runtime::perf_map(pid, started, from).unwrap_or_else(|distrusted| {
+            self.distrusted_map.get_or_insert(distrusted);
+            Vec::new()
+        })
     }
 }

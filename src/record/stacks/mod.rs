@@ -10,6 +10,7 @@ mod files;
 mod kernel;
 mod perf;
 mod portable;
+mod runtime;
 mod saver;
 mod source;
 mod target;
@@ -69,7 +70,8 @@ impl Session {
         description.is_execute_only = program.is_execute_only();
         let counted = sampling.counted.clone();
         let is_traced = perf.is_none() || counted.is_some();
-        let target = Target::Command(Child::hold(program, &[], is_traced)?);
+        let variables = Vec::from_iter(sampling.python.then(|| ("PYTHONPERFSUPPORT", "1".into())));
+        let target = Target::Command(Child::hold(program, &variables, is_traced)?);
         let is_quiet = job.is_some_and(|job| job.rank > 0);
         Ok(Self { target, perf, description, counted, refusal, is_quiet })
     }
@@ -142,10 +144,11 @@ fn describe(sampling: &Sampling, perf: Option<&Perf>) -> Description {
     Description {
         is_run: sampling.is_run,
         sampler,
-        clock: sampling.clock,
+        clock: sampling.clock.clone(),
         frequency: sampling.frequency.unwrap_or(usual_frequency),
         has_kernel_time: perf.is_none_or(|perf| perf.sees_kernel),
         is_execute_only: false,
+        expects_python: sampling.python,
     }
 }
 

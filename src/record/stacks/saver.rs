@@ -7,7 +7,7 @@ use crate::atomic;
 use crate::capture::{Collector, Event};
 use crate::elf::{Finder, Store};
 use crate::error::Result;
-use crate::input::folder::{PatchedCalls, Recorded, SampledStacks};
+use crate::input::folder::{GeneratedCode, PatchedCalls, Recorded, SampledStacks};
 use crate::input::{calls, stacks};
 use crate::model::{Clock, CpuTime, Sampler};
 use crate::record::LEFT_RUNNING;
@@ -16,6 +16,9 @@ use crate::record::place::{CALLS, STACKS};
 
 /// If soprof itself is killed, at most about this much is lost.
 pub const SAVE_EVERY: Duration = Duration::from_secs(5);
+
+const NO_PYTHON: &str = "--python found no Python functions. It needs CPython 3.12 or later, which \
+                         under -E or -I must also be given `-X perf`.";
 
 /// How the samples are taken.
 #[derive(Default)]
@@ -26,6 +29,7 @@ pub struct Description {
     pub frequency: u32,
     pub has_kernel_time: bool,
     pub is_execute_only: bool,
+    pub expects_python: bool,
 }
 
 pub enum Message {
@@ -89,6 +93,9 @@ pub fn run(
     if should_be_over && collector.living_processes() > 0 {
         remarks.push(LEFT_RUNNING.into());
     }
+    if description.expects_python && collector.generated.names.is_empty() {
+        remarks.push(NO_PYTHON.into());
+    }
     Ok(remarks)
 }
 
@@ -102,7 +109,7 @@ fn save(
         data: STACKS.into(),
         frequency: description.frequency,
         sampler: description.sampler,
-        clock: description.clock,
+        clock: description.clock.clone(),
         kernel: description.has_kernel_time,
         cut_places: collector.cut_places(),
         lost_samples: collector.lost_samples,
@@ -110,12 +117,14 @@ fn save(
         obstacles: collector.obstacles,
         bucket_milliseconds: collector.tally.bucket_milliseconds,
         tasks: collector.tasks().to_vec(),
+        generated: collector.generated.names.iter().map(GeneratedCode::from).collect(),
+        distrusted_map: collector.files.distrusted_map.clone(),
         counted: None,
     };
     let recorded = if description.is_run { Recorded::Run } else { Recorded::Stacks };
     let mut manifest = folder.manifest(recorded(sampled));
     manifest.objects.clone_from(&collector.files.entries);
-    // The manifest goes first: its objects and tasks only grow, so it also fits the older data.
+    // The manifest goes first: its lists only grow, so it also fits the older data.
     folder.write_manifest(&manifest)?;
     let tally = &collector.tally;
     atomic::write(&folder.path(STACKS), |file| {

@@ -1,7 +1,6 @@
 //! Gets at the very file that a process mapped. By the time we hear of it, its path may lead
 //! elsewhere: it was replaced or deleted, or lies in another mount namespace.
 
-use std::ffi::OsStr;
 use std::fs::{self, Metadata};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -44,12 +43,6 @@ pub type Version = (i64, i64, u64);
 
 fn version(file: &Metadata) -> Version {
     (file.mtime(), file.mtime_nsec(), file.size())
-}
-
-/// The path without the kernel's remark on a file that has none any more.
-pub fn plain_path(mapped: &MappedCode) -> &Path {
-    let path = mapped.path.as_os_str().as_bytes();
-    Path::new(OsStr::from_bytes(path.strip_suffix(b" (deleted)").unwrap_or(path)))
 }
 
 /// A mapping, when it was made, and by whom.
@@ -95,7 +88,7 @@ impl<'m> Sighting<'m> {
             target
                 .as_os_str()
                 .as_bytes()
-                .starts_with(plain_path(self.mapped).as_os_str().as_bytes())
+                .starts_with(self.mapped.plain_path().as_os_str().as_bytes())
         });
         let links = [mapped_file, self.in_proc("exe")].into_iter().chain(descriptors);
         let links = links.map(|link| (link, true));
@@ -116,7 +109,7 @@ impl<'m> Sighting<'m> {
 
     /// As we see it, and as the process does.
     fn paths(&self) -> impl Iterator<Item = PathBuf> {
-        let path = plain_path(self.mapped);
+        let path = self.mapped.plain_path();
         [path.to_owned(), under(&self.in_proc("root"), path)].into_iter()
     }
 

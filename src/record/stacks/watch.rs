@@ -47,7 +47,7 @@ impl<'t> Watch<'t> {
         collector: SyncSender<Message>,
     ) -> Result<Self, Failure> {
         let sampler =
-            perf.is_none().then(|| Portable::new(description.frequency, description.clock));
+            perf.is_none().then(|| Portable::new(description.frequency, description.clock.clone()));
         let (counter, mut why_uncounted) = match counted.map(Counter::new).transpose() {
             Ok(counter) => (counter, None),
             Err(cause) => (None, Some(cause)),

@@ -32,7 +32,10 @@
  * @property {string} inclusive
  * @property {string} howKnown
  * @property {?string} omission
- * @property {number} secondsPerSample
+ * @property {number} secondsPerSample In `unit`, if there is one.
+ * @property {string} [unit] Given where the values are not time.
+ * @property {string} [event]
+ * @property {number} [recordedSamples] Given where the recorder's samples differ in weight.
  * @property {number} decimals
  * @property {number} totalSamples
  * @property {number} shownSamples
@@ -153,7 +156,7 @@ function percent(samples) {
 
 /** @param {number} samples */
 function seconds(samples) {
-  return `${(samples * report.secondsPerSample).toFixed(report.decimals)} s`;
+  return `${(samples * report.secondsPerSample).toFixed(report.decimals)}${report.unit ? "" : " s"}`;
 }
 
 /**

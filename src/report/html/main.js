@@ -3,13 +3,14 @@
 /* global figure, flameHint, graphHint, startTable, startDetail, startFlame, startGraph, startFilters, startTree */
 
 function drawSummary() {
-  const rate = `${Math.round(1 / report.secondsPerSample).toLocaleString("en")} Hz`;
+  const isPeriodic = !report.unit && !report.recordedSamples;
+  const rate = isPeriodic ? `at ${Math.round(1 / report.secondsPerSample).toLocaleString("en")} Hz` : "";
   const ofCpu = report.cpuSeconds === null ? "" : `of ${report.cpuSeconds.toFixed(2)} s CPU`;
   byId("summary").append(
-    figure("Sampled time", seconds(report.totalSamples), ofCpu),
-    figure("Samples", report.totalSamples.toLocaleString("en"), `at ${rate}`),
+    figure(report.event ?? "Sampled time", seconds(report.totalSamples), report.unit ?? ofCpu),
+    figure("Samples", (report.recordedSamples ?? report.totalSamples).toLocaleString("en"), rate),
     figure("Recorded as", report.source, report.objects.length === 1 ? `of ${objectName(0)}` : ""),
-    figure("Total times", report.inclusive, report.inclusive === "measured" ? "from stacks" : "from call counts"),
+    figure(report.unit ? "Totals" : "Total times", report.inclusive, report.inclusive === "measured" ? "from stacks" : "from call counts"),
   );
   byId("ranks").textContent = report.ranks ?? "";
   byId("ranks").hidden = !report.ranks;

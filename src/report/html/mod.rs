@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::call_paths::Step;
 use super::hot_graph::HotGraph;
 use super::{
-    Style, decimals, flame_tree, how_totals_are_known, json, markup, omission, samples_by_object,
+    Scale, Style, flame_tree, how_totals_are_known, json, markup, omission, samples_by_object,
     title, views,
 };
 use crate::escape::printable;
@@ -60,13 +60,14 @@ fn data(profile: &Profile, style: Style) -> Value {
     let most_nodes = style.graph_nodes.map_or(MOST_NODES, |nodes| nodes.min(MOST_NODES_ON_REQUEST));
     let (boxes, ends) = flame_tree::of(profile);
     let is_whole = boxes.len() <= MOST_FLAME_BOXES;
+    let scale = Scale::of(profile);
     let mut data = json!({
         "source": profile.source.description(),
         "inclusive": profile.inclusive,
         "howKnown": how_totals_are_known(profile),
         "omission": omission(profile),
-        "secondsPerSample": profile.seconds_per_sample,
-        "decimals": decimals(profile),
+        "secondsPerSample": scale.apply(profile.amount(1.0)),
+        "decimals": scale.decimals,
         "totalSamples": profile.total_samples,
         "shownSamples": profile.total_samples - profile.omitted_samples,
         "cpuSeconds": profile.cpu_seconds,
@@ -80,6 +81,13 @@ fn data(profile: &Profile, style: Style) -> Value {
     if profile.objects.iter().any(|object| object.omitted_samples.is_some()) {
         let shares = samples_by_object(profile).map(|(object, samples)| (object.id, samples));
         data["objectShares"] = json!(shares.collect::<Vec<_>>());
+    }
+    if profile.unit.is_some() {
+        data["unit"] = json!(scale.name);
+        data["event"] = json!(printable(profile.clock.name()));
+    }
+    if let Some(recorded) = profile.recorded_samples {
+        data["recordedSamples"] = json!(recorded);
     }
     if let Some(sentence) = views::imbalance(profile) {
         data["ranks"] = json!(printable(&sentence));

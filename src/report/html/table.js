@@ -27,7 +27,7 @@ function meter(samples) {
 function tableColumns() {
   const columns = /** @type {Column[]} */ ([
     { key: "self", title: "Self", width: "76px", value: (row) => row.self, cell: (row) => meter(row.self) },
-    { key: "time", title: "Time", width: "76px", value: (row) => row.self, cell: (row) => element("td", "muted", seconds(row.self)) },
+    { key: "time", title: report.unit ? "Amount" : "Time", width: "76px", value: (row) => row.self, cell: (row) => element("td", "muted", seconds(row.self)) },
     {
       key: "waiting", title: "Waiting", width: "76px",
       value: (row) => row.waiting ?? 0,

@@ -48,7 +48,7 @@ function startTree() {
 
   watch((before) => {
     if (state.view !== "tree" || (before.view === "tree" && !isRefiltered(before))) return;
-    const head = element("div", "line muted", ...["Total", "Time", "Self", ""].map((title) => element("span", "", title)));
+    const head = element("div", "line muted", ...["Total", report.unit ? "Amount" : "Time", "Self", ""].map((title) => element("span", "", title)));
     byId("tree").replaceChildren(head, ...branches(-1, 0));
   });
 }

@@ -3,15 +3,23 @@
 use std::io::{self, Write};
 
 use super::{mark, name_with_object};
+use crate::escape::printable;
 use crate::model::{Clock, Doubt, Function, Profile, Source};
+use crate::report::Scale;
 use crate::report::columns::{Columns, heat};
-use crate::report::decimals;
 
 pub fn write(profile: &Profile, out: &mut Columns) -> io::Result<()> {
     out.heading("Flat profile:")?;
-    // Through f32, so that 1/300 is not given to 19 places.
-    let of = if profile.clock == Clock::Wall { ", running or waiting" } else { "" };
-    out.line(&format!("Each sample counts as {} seconds{of}.", profile.seconds_per_sample as f32))?;
+    let (scale, of) = (Scale::of(profile), profile.clock.description());
+    out.line(&match (&profile.unit, profile.recorded_samples) {
+        (None, None) => {
+            let of = if profile.clock == Clock::Wall { ", running or waiting" } else { "" };
+            // Through f32, so that 1/300 is not given to 19 places.
+            format!("Each sample counts as {} seconds{of}.", profile.seconds_per_sample as f32)
+        }
+        _ if scale.name.ends_with(&*printable(of)) => format!("The amounts are in {}.", scale.name),
+        _ => format!("The amounts are of {}, in {}.", printable(of), scale.name),
+    })?;
     table(profile, out, usize::MAX)?;
     let legend = [
         (
@@ -59,17 +67,19 @@ fn table(profile: &Profile, out: &mut Columns, most_rows: usize) -> io::Result<(
     out.text("  %   cumulative   self     ")
         .spaces(calls_width - 8)
         .line("         self     total")?;
-    out.text(" time   seconds   seconds ").spaces(calls_width - 8);
+    let scale = Scale::of(profile);
+    out.text(&scale.words(" time   seconds   seconds ")).spaces(calls_width - 8);
+    let unit = if profile.unit.is_some() { "  " } else { unit };
     out.line(&format!("   calls  {unit}/call  {unit}/call  name"))?;
 
-    let decimals = decimals(profile);
+    let (shown, decimals) = (|samples| scale.apply(profile.amount(samples)), scale.decimals);
     let mut cumulative = 0.0;
     for function in rows() {
         let own = function.self_samples as f64;
         cumulative += own;
         out.style(heat(profile.percent(own))).fixed(profile.percent(own), 6, 2).text(" ");
-        out.fixed(profile.seconds(cumulative), 9, decimals).text(" ");
-        out.fixed(profile.seconds(own), 8, decimals).text(" ");
+        out.fixed(shown(cumulative), 9, decimals).text(" ");
+        out.fixed(shown(own), 8, decimals).text(" ");
         match function.calls {
             Some(calls) => out.number(calls, calls_width),
             None => out.spaces(calls_width),
@@ -77,7 +87,7 @@ fn table(profile: &Profile, out: &mut Columns, most_rows: usize) -> io::Result<(
         out.text(mark(function));
         match divisor(function) {
             Some(calls) => {
-                let each = |samples: f64| profile.seconds(samples) * per_second / calls as f64;
+                let each = |samples: f64| profile.amount(samples) * per_second / calls as f64;
                 out.fixed(each(own), 8, 2).text(" ").fixed(each(function.total_samples), 8, 2)
             }
             None => out.spaces(17),
@@ -101,8 +111,7 @@ fn per_call_unit<'p>(
 ) -> (&'static str, f64) {
     const UNITS: [(&str, f64); 5] =
         [("Ks", 1e-3), (" s", 1.0), ("ms", 1e3), ("us", 1e6), ("ns", 1e9)];
-    let mut times =
-        rows.filter_map(|f| Some(profile.seconds(f.total_samples) / divisor(f)? as f64));
+    let mut times = rows.filter_map(|f| Some(profile.amount(f.total_samples) / divisor(f)? as f64));
     let hottest = times.next().unwrap_or(0.0);
     let largest = times.fold(hottest, f64::max);
     let suits = |&(_, scale): &(&str, f64)| {

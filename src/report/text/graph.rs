@@ -10,8 +10,8 @@ use std::io;
 
 use super::{OUTSIDE, tag};
 use crate::model::{Call, CallIndex, Function, FunctionId, Inclusive, Origin, Profile};
+use crate::report::Scale;
 use crate::report::columns::{BOLD, Columns};
-use crate::report::decimals;
 
 const RULE: &str = "-----------------------------------------------";
 const SHARE_PARTS: u64 = 1000;
@@ -43,7 +43,7 @@ struct Label<'p> {
 
 struct Graph<'p> {
     profile: &'p Profile,
-    decimals: usize,
+    scale: Scale,
     cycles: Vec<Whole>,
     labels: Vec<Label<'p>>,
     outside_index: u32,
@@ -57,14 +57,17 @@ pub fn write(profile: &Profile, out: &mut Columns) -> io::Result<()> {
     let total = profile.total_samples as f64;
     out.text("\t\t\t").heading("Call graph")?;
     if total > 0.0 {
-        out.text("granularity: each sample is ").fixed(100.0 / total, 0, 2).text("% of ");
-        out.fixed(profile.seconds(total), 0, graph.decimals).line(match profile.inclusive {
-            Inclusive::Estimated => " seconds; children's time is estimated from call counts",
-            Inclusive::Measured => " seconds; children's time is measured from stacks",
-        })?;
+        let samples = profile.recorded_samples.map_or(total, |recorded| recorded.max(1) as f64);
+        out.text("granularity: each sample is ").fixed(100.0 / samples, 0, 2).text("% of ");
+        let scale = &graph.scale;
+        out.fixed(scale.apply(profile.amount(total)), 0, scale.decimals).text(" ");
+        out.text(&scale.name).line(&scale.words(match profile.inclusive {
+            Inclusive::Estimated => "; children's time is estimated from call counts",
+            Inclusive::Measured => "; children's time is measured from stacks",
+        }))?;
         out.end()?;
     }
-    out.line("index % time    self  children    called     name")?;
+    out.line(&graph.scale.words("index % time    self  children    called     name"))?;
     let mut calls = Vec::new();
     for (index, entry) in (1..).zip(entries) {
         graph.entry(out, index, entry, &mut calls)?;
@@ -97,7 +100,7 @@ fn legend(profile: &Profile, out: &mut Columns) -> io::Result<()> {
     ];
     for (used, meaning) in meanings {
         if profile.calls.iter().any(|call| tag(call) == used) {
-            out.text(used).line(meaning)?;
+            out.text(used).line(&Scale::of(profile).words(meaning))?;
         }
     }
     Ok(())
@@ -140,7 +143,7 @@ impl<'p> Graph<'p> {
         let (incoming, outgoing) = (CallIndex::by_callee(profile), CallIndex::by_caller(profile));
         Self {
             profile,
-            decimals: decimals(profile),
+            scale: Scale::of(profile),
             cycles,
             labels,
             outside_index: 0,
@@ -306,7 +309,11 @@ impl<'p> Graph<'p> {
 
     fn times(&self, out: &mut Columns, own: f64, children: f64) {
         for samples in [own, children] {
-            out.text(" ").fixed(self.profile.seconds(samples), 7, self.decimals);
+            out.text(" ").fixed(
+                self.scale.apply(self.profile.amount(samples)),
+                7,
+                self.scale.decimals,
+            );
         }
     }
 

@@ -20,7 +20,12 @@ pub fn write(profile: &Profile, style: Style, out: &mut dyn Write) -> io::Result
     let sections: [(bool, Part); 9] = [
         (style.flat && profile.objects.len() > 1, tables::objects),
         (style.flat && tables::has_entry_points(profile), tables::entry_points),
-        (style.flat && profile.source == Source::Run && profile.threads.len() > 1, tables::threads),
+        (
+            style.flat
+                && matches!(profile.source, Source::Run | Source::Perf)
+                && profile.threads.len() > 1,
+            tables::threads,
+        ),
         (style.flat, flat::write),
         (style.flat && profile.clock == Clock::Wall, tables::waiting),
         (style.lines && profile.functions.iter().any(|f| f.lines.is_some()), tables::lines),

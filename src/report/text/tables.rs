@@ -9,21 +9,31 @@ use crate::english::count;
 use crate::escape::printable;
 use crate::model::{CallRole, Clock, Function, Profile, Spread};
 use crate::report::columns::{Columns, heat};
-use crate::report::{decimals, samples_by_object};
+use crate::report::{Scale, samples_by_object};
+
+fn amount<'c, 'w>(
+    out: &'c mut Columns<'w>,
+    profile: &Profile,
+    samples: f64,
+    width: usize,
+) -> &'c mut Columns<'w> {
+    let scale = Scale::of(profile);
+    out.fixed(scale.apply(profile.amount(samples)), width, scale.decimals)
+}
 
 /// Starts a row with a percentage and the seconds.
 fn time_columns(out: &mut Columns, profile: &Profile, samples: f64) {
     let percent = profile.percent(samples);
     out.style(heat(percent)).fixed(percent, 6, 2).text("% ");
-    out.fixed(profile.seconds(samples), 9, decimals(profile)).text("  ");
+    amount(out, profile, samples, 9).text("  ");
 }
 
 pub fn objects(profile: &Profile, out: &mut Columns) -> io::Result<()> {
     let mut rows: Vec<_> =
         samples_by_object(profile).map(|(object, samples)| (samples, object)).collect();
     rows.sort_by_key(|&(samples, object)| (Reverse(samples), &object.path));
-    out.heading("Time by object:")?;
-    out.line("   time   seconds  object")?;
+    out.heading(&Scale::of(profile).words("Time by object:"))?;
+    out.line(&Scale::of(profile).words("   time   seconds  object"))?;
     rows.into_iter().try_for_each(|(samples, object)| {
         time_columns(out, profile, samples as f64);
         out.line(&printable(&object.path))
@@ -33,13 +43,17 @@ pub fn objects(profile: &Profile, out: &mut Columns) -> io::Result<()> {
 pub fn threads(profile: &Profile, out: &mut Columns) -> io::Result<()> {
     const MOST: usize = 20;
     let is_wall = profile.clock == Clock::Wall;
-    out.heading("Time by thread:")?;
-    out.text("   time   seconds  ").text(if is_wall { "waiting  " } else { "" });
+    out.heading(&Scale::of(profile).words("Time by thread:"))?;
+    out.text(&Scale::of(profile).words("   time   seconds  ")).text(if is_wall {
+        "waiting  "
+    } else {
+        ""
+    });
     out.line("    pid      tid  name")?;
     for thread in profile.threads.iter().take(MOST) {
         time_columns(out, profile, thread.samples as f64);
         if let Some(waiting) = thread.waiting_samples {
-            out.fixed(profile.seconds(waiting as f64), 7, decimals(profile)).text("  ");
+            amount(out, profile, waiting as f64, 7).text("  ");
         }
         out.number(thread.pid.into(), 7).text("  ").number(thread.tid.into(), 7).text("  ");
         out.line(&printable(thread.name.as_deref().unwrap_or_default()))?;
@@ -60,8 +74,8 @@ pub fn waiting(profile: &Profile, out: &mut Columns) -> io::Result<()> {
     for function in functions {
         let waiting = waited(function) as f64;
         time_columns(out, profile, waiting);
-        let running = profile.seconds((function.total_samples - waiting).max(0.0));
-        name_with_object(out.fixed(running, 9, decimals(profile)).text("  "), profile, function);
+        let running = (function.total_samples - waiting).max(0.0);
+        name_with_object(amount(out, profile, running, 9).text("  "), profile, function);
         out.end()?;
     }
     Ok(())
@@ -76,7 +90,7 @@ pub fn entry_points(profile: &Profile, out: &mut Columns) -> io::Result<()> {
     let mut entries: Vec<_> = calls.filter(|call| call.role == CallRole::EntryPoint).collect();
     entries.sort_by(|a, b| b.samples.total_cmp(&a.samples));
     out.heading("Entry points, each with everything that it calls:")?;
-    out.line("   time   seconds  name")?;
+    out.line(&Scale::of(profile).words("   time   seconds  name"))?;
     entries.into_iter().try_for_each(|call| {
         time_columns(out, profile, call.samples);
         out.line(&profile.functions[call.callee].label())
@@ -88,8 +102,8 @@ pub fn lines(profile: &Profile, out: &mut Columns) -> io::Result<()> {
     let mut rows: Vec<_> =
         functions.flat_map(|f| f.lines.iter().flatten().map(move |line| (f, line))).collect();
     rows.sort_by_key(|(_, line)| Reverse(line.samples));
-    out.heading("Time by source line:")?;
-    out.line("   time   seconds  name and line")?;
+    out.heading(&Scale::of(profile).words("Time by source line:"))?;
+    out.line(&Scale::of(profile).words("   time   seconds  name and line"))?;
     rows.into_iter().try_for_each(|(function, line)| {
         time_columns(out, profile, line.samples as f64);
         out.text(&function.label());
@@ -122,7 +136,7 @@ fn spread_table(
 ) -> io::Result<()> {
     let seconds = |out: &mut Columns, figures: [f64; 3]| {
         for samples in figures {
-            out.fixed(profile.seconds(samples), 9, decimals(profile)).text(" ");
+            amount(out, profile, samples, 9).text(" ");
         }
         out.fixed(if figures[1] > 0.0 { figures[2] / figures[1] } else { 1.0 }, 9, 2).text("  ");
     };
@@ -136,7 +150,8 @@ fn spread_table(
         .unwrap_or(0)
         .clamp(5, 60);
     out.heading(&format!(
-        "{what} seconds per process, over {}:",
+        "{what} {} per process, over {}:",
+        Scale::of(profile).name,
         count(processes.len() as u64, noun)
     ))?;
     out.text("      min      mean       max  max/mean  ").left("worst", width).line("  name")?;

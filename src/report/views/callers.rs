@@ -1,6 +1,7 @@
 //! For each function asked about: who calls it and what it calls, with time, counts and call sites.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::io;
 
 use super::table::{self, Row};
@@ -29,11 +30,12 @@ pub fn write(page: &mut Page) -> io::Result<()> {
         let calls =
             |index: &CallIndex| index.of(function.id).map(|at| &profile.calls[at]).collect();
         side(page, "called by", calls(&incoming), |call| call.caller)?;
+        scripts(page, function)?;
         side(page, "calls", calls(&outgoing), |call| Some(call.callee))?;
         page.out.end()?;
     }
     if let more @ 1.. = chosen.len().saturating_sub(MOST_FUNCTIONS) {
-        page.paragraph(&format!("{more} more functions match, with less time."))?;
+        page.paragraph(&format!("{more} more functions match, with smaller totals."))?;
     }
     omission(profile).iter().try_for_each(|sentence| page.paragraph(sentence))?;
     page.small_print(&format!("{} Shares are of all samples.", how_totals_are_known(profile)))
@@ -50,7 +52,7 @@ fn heading(page: &mut Page, function: &Function) -> io::Result<()> {
         format!("self {}", page.share(function.self_samples as f64)),
     ];
     facts.extend(function.calls.map(|_| format!("calls {}", calls_of(function))));
-    facts.push(format!("in {}", page.profile.object_name(function)));
+    facts.extend(function.object.map(|_| format!("in {}", page.profile.object_name(function))));
     let place = function.file.as_deref().zip(function.line);
     facts.extend(place.map(|(file, line)| format!("at {}:{line}", base_name(file))));
     page.paragraph(&printable(&format!("  {}", facts.join(", "))))
@@ -81,7 +83,30 @@ fn side(
     if rows.is_empty() {
         Ok(())
     } else {
-        table::write(page, &["total", "time", "count", title, "at"], &rows)
+        table::write(page, &["total", &page.time_heading(), "count", title, "at"], &rows)
+    }
+}
+
+/// The nearest functions of a script further out. The direct caller is only its interpreter.
+fn scripts(page: &mut Page, function: &Function) -> io::Result<()> {
+    let profile = page.profile;
+    let mut totals: BTreeMap<FunctionId, u64> = BTreeMap::new();
+    for stack in &profile.stacks {
+        let mut outer = stack.frames.iter().skip_while(|&&id| id != function.id).skip(1);
+        if let Some(&script) = outer.find(|&&id| profile.functions[id].kind == FunctionKind::Jit) {
+            *totals.entry(script).or_default() += stack.samples;
+        }
+    }
+    let mut totals = Vec::from_iter(totals);
+    totals.sort_by_key(|&(_, samples)| Reverse(samples));
+    let row = |&(id, samples): &(FunctionId, u64)| Row {
+        name: profile.functions[id].label().into(),
+        remark: printable(base_name(profile.functions[id].file.as_deref().unwrap_or(""))).into(),
+        ..figures(page, samples as f64, None)
+    };
+    match &totals.iter().take(MOST_ROWS).map(row).collect::<Vec<_>>()[..] {
+        [] => Ok(()),
+        rows => table::write(page, &["total", &page.time_heading(), "count", "under", "in"], rows),
     }
 }
 

@@ -44,6 +44,10 @@ pub fn is_visible(profile: &Profile, samples: u64) -> bool {
     samples >= profile.total_samples.div_ceil(2000).min(hottest.div_ceil(20))
 }
 
+pub fn is_named(function: &Function) -> bool {
+    matches!(function.kind, FunctionKind::Function | FunctionKind::Inlined | FunctionKind::Jit)
+}
+
 pub fn is_unnamed(function: &Function) -> bool {
     function.kind == FunctionKind::Unnamed
 }
@@ -55,7 +59,7 @@ fn groups(profile: &Profile) -> BTreeMap<Beneath, Group> {
         for function in stack.frames.iter().rev().map(|&id| &profile.functions[id]) {
             last = is_unnamed(function).then_some((function.object, named));
             seen.extend(last);
-            if matches!(function.kind, FunctionKind::Function | FunctionKind::Inlined) {
+            if is_named(function) {
                 named = Some(function.id);
             }
         }

@@ -9,8 +9,9 @@ mod tree;
 
 use std::io::{self, Write};
 
-use super::Format;
 use super::columns::{BOLD, Columns, DIM};
+use super::{Format, units};
+use crate::escape::printable;
 use crate::model::{Doubt, Function, FunctionId, Inclusive, Note, NoteKind, Profile};
 
 /// What a view must know of its reader.
@@ -97,19 +98,16 @@ impl Page<'_> {
     }
 
     fn time(&self, samples: f64) -> String {
-        time(self.profile, samples)
+        units::brief(self.profile, samples)
     }
-}
 
-/// Three digits, in the unit that suits them.
-fn time(profile: &Profile, samples: f64) -> String {
-    let seconds = profile.seconds(samples);
-    let units = [("s", 1.0), ("ms", 1e3), ("us", 1e6)];
-    let fits = |&(_, scale): &(&str, f64)| seconds * scale >= 0.9995 || seconds == 0.0;
-    let (unit, scale) = units.into_iter().find(fits).unwrap_or(("ns", 1e9));
-    let value = seconds * scale;
-    let decimals = [99.95, 9.995].iter().position(|&least| value >= least).unwrap_or(2);
-    format!("{value:.decimals$} {unit}")
+    /// The heading of a column of [`Self::time`].
+    fn time_heading(&self) -> String {
+        self.profile
+            .unit
+            .as_ref()
+            .map_or("time".into(), |unit| super::shorten(&printable(&unit.name), 16))
+    }
 }
 
 /// With commas between the thousands.

@@ -4,14 +4,14 @@ use std::cmp::Reverse;
 use std::io;
 
 use super::table::{self, Row};
-use super::{Page, Screen, grouped, hottest, names, notes_in_order, time, tree, wrap};
+use super::{Page, Screen, grouped, hottest, names, notes_in_order, tree, wrap};
 use crate::english::list;
 use crate::escape::{printable, shell_word};
 use crate::model::{
     Clock, Function, FunctionKind, Inclusive, Note, NoteKind, Profile, Sampler, Source,
 };
 use crate::paths::base_name;
-use crate::report::{omission, samples_by_object, shorten, title};
+use crate::report::{omission, samples_by_object, shorten, title, units};
 
 const MOST_LINES: usize = 40;
 pub const MOST_FUNCTIONS: usize = 10;
@@ -42,8 +42,9 @@ pub fn write(page: &mut Page) -> io::Result<()> {
     page.heading(&printable(&title(profile)))?;
     facts.iter().try_for_each(|line| page.out.line(line))?;
     let headings = ["self", "waiting", "total", "calls", "per call", "function", "where"];
+    let time = page.time_heading();
     for (headings, rows) in
-        [(&["self", "time", "library", ""][..], libraries), (&headings, functions)]
+        [(&["self", &time, "library", ""][..], libraries), (&headings, functions)]
     {
         if !rows.is_empty() {
             page.out.end()?;
@@ -75,6 +76,7 @@ fn facts(page: &Page) -> Vec<String> {
         (_, Source::LdProfile) => "ld.so",
         (_, Source::Gmon) => "-pg",
         (_, Source::Gperftools) => "gperftools",
+        (_, Source::Pprof) => "a pprof recorder",
         _ => "soprof",
     };
     let scope = match (profile.source, profile.objects.first()) {
@@ -84,13 +86,22 @@ fn facts(page: &Page) -> Vec<String> {
         _ if profile.threads.len() > 1 => format!(" in {} threads", profile.threads.len()),
         _ => String::new(),
     };
-    let mut first = format!(
-        "{} of {}{scope}: {} samples, taken by {recorder} at {:.0} Hz.",
-        page.time(profile.total_samples as f64),
-        profile.clock.description(),
-        grouped(profile.total_samples),
-        profile.seconds_per_sample.recip(),
-    );
+    let (amount, what) = (page.time(profile.total_samples as f64), profile.clock.description());
+    let amount = match &profile.unit {
+        Some(unit) if unit.name == what => format!("{amount} {what}"),
+        Some(unit) => format!("{amount} {} of {what}", unit.name),
+        None => format!("{amount} of {what}"),
+    };
+    let rate = match (&profile.unit, profile.recorded_samples) {
+        (None, None) => format!(" at {:.0} Hz", profile.seconds_per_sample.recip()),
+        _ => String::new(),
+    };
+    let samples = grouped(profile.recorded_samples.unwrap_or(profile.total_samples));
+    let mut first = match profile.source {
+        Source::Folded => format!("{amount}, from folded stacks."),
+        Source::Pprof if profile.unit.is_some() => format!("{amount}, from pprof data."),
+        _ => format!("{amount}{scope}: {samples} samples, taken by {recorder}{rate}."),
+    };
     let sum = |figure: fn(&Function) -> Option<u64>| {
         profile.functions.iter().filter_map(figure).fold(0, u64::saturating_add) as f64
     };
@@ -124,9 +135,9 @@ pub fn imbalance(profile: &Profile) -> Option<String> {
     Some(format!(
         "{ranks} ranks. The worst imbalance is in {}: {} in {}, against a mean of {}.",
         names::shorten(&function.label(), 40),
-        time(profile, spread.max as f64),
+        units::brief(profile, spread.max as f64),
         base_name(&spread.worst),
-        time(profile, spread.mean)
+        units::brief(profile, spread.mean)
     ))
 }
 
@@ -219,14 +230,12 @@ fn unnamed_code(profile: &Profile, screen: &Screen) -> Option<String> {
         ),
         false => format!("If its debug file is in DIR: soprof --debug-dir DIR{}", screen.inputs),
     };
-    Some(format!(
-        "{share:.0}% of the time is in code without names, most of it in {name}. {way_out}"
-    ))
+    Some(format!("{share:.0}% is in code without names, most of it in {name}. {way_out}"))
 }
 
 fn next_commands(page: &Page) -> Vec<String> {
     let Screen { inputs, width, .. } = page.screen;
-    let is_named = |at: &&Function| at.kind == FunctionKind::Function && at.self_samples > 0;
+    let is_named = |at: &&Function| hottest::is_named(at) && at.self_samples > 0;
     let hottest = page.profile.functions.iter().find(is_named).and_then(|function| {
         let name =
             if function.name.len() <= 30 { &function.name } else { function.symbol.as_ref()? };

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::Page;
 use super::table::{self, Row};
 use crate::escape::printable;
-use crate::model::Profile;
+use crate::model::{FunctionKind, Profile};
 use crate::report::call_paths::{self, Step};
 use crate::report::{how_totals_are_known, omission, title};
 
@@ -25,22 +25,41 @@ struct Node {
     total: u64,
     own: u64,
     is_recursive: bool,
+    /// A script's function, which says more than the interpreter's frames around it.
+    is_generated: bool,
     /// Most samples first.
     children: Vec<usize>,
 }
 
-/// A function that is called again further in goes on from its outermost call.
+/// A function that is called again further in goes on from its outermost call. An interpreter's
+/// does not if a script's function lies between, which would be lost so.
 fn build(profile: &Profile) -> Vec<Node> {
-    let node = |step| Node { step, total: 0, own: 0, is_recursive: false, children: Vec::new() };
+    let is_generated = |step: Step| {
+        step.function().is_some_and(|id| profile.functions[id].kind == FunctionKind::Jit)
+    };
+    let node = |step| Node {
+        step,
+        total: 0,
+        own: 0,
+        is_recursive: false,
+        is_generated: is_generated(step),
+        children: Vec::new(),
+    };
     let mut nodes = vec![node(Step::Deeper)];
     let mut by_parent: FxHashMap<(usize, Step), usize> = FxHashMap::default();
     for path in call_paths::of(profile) {
         let mut open = vec![ROOT];
         let mut depths: FxHashMap<Step, usize> = FxHashMap::default();
+        let mut script_depth = 0;
         for step in path.frames {
             let is_open =
                 |&depth: &usize| open.get(depth).is_some_and(|&at| nodes[at].step == step);
-            if let Some(depth) = depths.get(&step).copied().filter(is_open) {
+            let again = depths.get(&step).copied().filter(is_open);
+            let again = again.filter(|&depth| depth > script_depth || is_generated(step));
+            if is_generated(step) {
+                script_depth = again.unwrap_or(open.len());
+            }
+            if let Some(depth) = again {
                 open.truncate(depth + 1);
                 nodes[open[depth]].is_recursive = true;
                 continue;
@@ -74,7 +93,9 @@ pub fn hottest_path(profile: &Profile) -> (Vec<Step>, u64) {
         (child.total > node.own && child.total * 20 >= nodes[ROOT].total).then_some(child)
     };
     let path: Vec<_> = std::iter::successors(Some(&nodes[ROOT]), costliest).skip(1).collect();
-    (path.iter().map(|node| node.step).collect(), path.last().map_or(0, |node| node.total))
+    let in_script = path.iter().rposition(|node| node.is_generated).unwrap_or(0);
+    let shown = path[..in_script].iter().filter(|node| node.is_generated).chain(&path[in_script..]);
+    (shown.map(|node| node.step).collect(), path.last().map_or(0, |node| node.total))
 }
 
 pub fn write(page: &mut Page) -> io::Result<()> {
@@ -122,7 +143,7 @@ pub fn write(page: &mut Page) -> io::Result<()> {
     page.heading(&printable(&title(profile)))?;
     omission(profile).iter().try_for_each(|sentence| page.paragraph(sentence))?;
     page.out.end()?;
-    table::write(page, &["total", "self", "time", "function", ""], &rows)?;
+    table::write(page, &["total", "self", &page.time_heading(), "function", ""], &rows)?;
     page.out.end()?;
     let recursion = " ↻ is called again further in; those calls are added to this one.";
     let has_recursion = rows.iter().any(|row| row.tail.contains('↻'));
@@ -155,11 +176,13 @@ fn entries(nodes: &[Node], parent: usize, indent: Option<&str>) -> Vec<(Entry, S
     all.rev().enumerate().map(with_lines).collect()
 }
 
-/// `first` and those below it that get nearly all of its time.
+/// `first` and those below it that get nearly all of its time, as far as a script's function.
 fn passing_run(nodes: &[Node], first: usize) -> Vec<usize> {
     let least = PASSED_SHARE * nodes[first].total as f64;
     let next = |&at: &usize| {
-        nodes[at].children.first().copied().filter(|&child| nodes[child].total as f64 >= least)
+        let child = *nodes[at].children.first()?;
+        (nodes[child].total as f64 >= least && (at == first || !nodes[at].is_generated))
+            .then_some(child)
     };
     std::iter::successors(Some(first), next).collect()
 }

@@ -120,6 +120,7 @@ impl Dir {
         command.env("PATH", format!("{}:{}", binaries.display(), env::var("PATH").unwrap()));
         command.env("T", format!("{ROOT}/testlibs")).env("S", format!("{ROOT}/tests/samples"));
         command.env("DEBUGINFOD_URLS", "").env("DEBUGINFOD_CACHE_PATH", self.path("cache"));
+        command.env("PERF_BUILDID_DIR", self.path("no-cache"));
         for variable in ["LD_LIBRARY_PATH", "LD_PROFILE_OUTPUT", "NO_COLOR"] {
             command.env_remove(variable);
         }

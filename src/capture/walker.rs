@@ -1,0 +1,218 @@
+//! From one sample to its frames: through files, soprof's own stubs and generated code.
+
+use super::address_spaces::AddressSpaces;
+use super::events::{Chain, Snapshot};
+use super::generated::{Generated, NamedCode};
+use super::unwinder::{self, Cursor, Unwinder, Unwound};
+use super::{FileId, MappedFiles, frame_pointers};
+use crate::model::{Frame, RecordedObject};
+
+const MOST_FRAMES: usize = 4096;
+
+pub struct Walker<'w, F> {
+    pub files: &'w mut F,
+    pub spaces: &'w AddressSpaces,
+    pub unwinder: &'w mut Unwinder,
+    pub generated: &'w mut Generated,
+    pub pid: u32,
+    pub time: u64,
+    pub frames: Vec<Frame>,
+}
+
+/// What is at an address.
+enum Code {
+    /// With its ELF address.
+    InFile(FileId, u64),
+    Generated(NamedCode),
+    /// Nothing can be told of its caller.
+    Opaque(Frame),
+}
+
+impl<'a, F: MappedFiles<'a>> Walker<'_, F> {
+    /// Also returns whether the stack was cut.
+    pub fn unwind(mut self, snapshot: &Snapshot) -> (Vec<Frame>, bool) {
+        if snapshot.in_kernel {
+            self.push_without_file(RecordedObject::KERNEL);
+        }
+        // During exec and exit, the user registers belong to no program.
+        let is_in_program = |cursor: &Cursor| self.spaces.find(self.pid, cursor.pc()).is_some();
+        let cursor = Cursor::new(snapshot).filter(|at| !snapshot.in_kernel || is_in_program(at));
+        let is_cut = cursor.is_some_and(|cursor| !self.reach_outermost(cursor));
+        (self.finish(), is_cut)
+    }
+
+    /// The kernel follows frame pointers whether or not the code keeps them. Where it does not, the
+    /// next address is no caller's but at best an outer one's, so a marker goes between.
+    /// Also returns whether a caller was lost so.
+    pub fn follow(mut self, chain: &Chain) -> (Vec<Frame>, bool) {
+        if chain.in_kernel {
+            self.push_without_file(RecordedObject::KERNEL);
+        }
+        let (mut has_gap, mut lacks_frame) = (false, false);
+        for (depth, &pc) in chain.addresses.iter().enumerate().take(MOST_FRAMES) {
+            if depth > 0 && !self.can_return_to(pc) {
+                break;
+            }
+            if lacks_frame {
+                has_gap = true;
+                self.push_without_file(RecordedObject::LOST_CALLER);
+            }
+            let step_back = u64::from(!self.frames.is_empty());
+            let Some(code) = self.code_at(pc.wrapping_sub(u64::from(depth > 0)), step_back) else {
+                break;
+            };
+            self.push(&code, step_back);
+            lacks_frame = match code {
+                Code::InFile(file, address) => (self.files.binary(file))
+                    .is_some_and(|binary| self.unwinder.lacks_frame(file, binary, address)),
+                Code::Generated(_) | Code::Opaque(_) => false,
+            };
+            // Further out, a chain is bound to end in the code that started the thread.
+            has_gap |= lacks_frame && depth == 0;
+        }
+        (self.finish(), has_gap)
+    }
+
+    fn finish(mut self) -> Vec<Frame> {
+        if self.frames.is_empty() {
+            self.push_without_file(RecordedObject::UNMAPPED);
+        }
+        self.frames
+    }
+
+    fn push_without_file(&mut self, name: &'static str) {
+        let file = self.files.without_file(name);
+        self.frames.push(Frame::Native { object: self.files.object(file), address: 0 });
+    }
+
+    /// Readers step back one byte from every frame but the first and those after a signal.
+    fn push(&mut self, code: &Code, step_back: u64) {
+        let frame = match *code {
+            Code::InFile(file, address) => Frame::Native {
+                object: self.files.object(file),
+                address: address.wrapping_add(step_back),
+            },
+            Code::Generated(ref named) => self.generated.frame(self.files, named),
+            Code::Opaque(frame) => frame,
+        };
+        self.frames.push(frame);
+    }
+
+    fn named_at(&mut self, address: u64) -> Option<NamedCode> {
+        self.generated.find(self.files, (self.pid, self.time), address)
+    }
+
+    fn code_at(&mut self, address: u64, step_back: u64) -> Option<Code> {
+        let found = self.spaces.find(self.pid, address);
+        let Some((file, offset)) = found.filter(|&(file, _)| self.files.is_file(file)) else {
+            if let Some(named) = self.named_at(address) {
+                return Some(Code::Generated(named));
+            }
+            let object = self.files.object(found?.0);
+            return Some(Code::Opaque(Frame::Native { object, address: 0 }));
+        };
+        let object = self.files.object(file);
+        Some(match self.files.binary(file).map(|binary| binary.file.address_of_offset(offset)) {
+            Some(Some(address)) => Code::InFile(file, address),
+            Some(None) => Code::Opaque(Frame::Native { object, address: 0 }),
+            // The offset lets a report name it, once the user has found the file.
+            None => match self.named_at(address) {
+                Some(named) => Code::Generated(named),
+                None => {
+                    Code::Opaque(Frame::Native { object, address: offset.wrapping_add(step_back) })
+                }
+            },
+        })
+    }
+
+    /// Code that cannot be read gets the benefit of the doubt.
+    fn can_return_to(&mut self, pc: u64) -> bool {
+        self.spaces.find(self.pid, pc.wrapping_sub(1)).is_some()
+            && self.follows_call(pc) != Some(false)
+    }
+
+    /// `None` if `pc` is in no file whose code can be read.
+    fn follows_call(&mut self, pc: u64) -> Option<bool> {
+        let (file, offset) = self.spaces.find(self.pid, pc.wrapping_sub(1))?;
+        self.files.is_file(file).then(|| self.files.object(file))?;
+        let binary = self.files.binary(file).filter(|binary| binary.machine_code().is_some())?;
+        Some(unwinder::can_return_to(
+            binary,
+            binary.file.address_of_offset(offset)?.wrapping_add(1),
+        ))
+    }
+
+    /// Moves a cursor in soprof's own code to the program's. Returns false if the stack ends there.
+    fn leave_stubs(&mut self, cursor: &mut Cursor) -> bool {
+        let Some(stubs) = self.spaces.stubs_at(self.pid, cursor.pc()) else { return true };
+        if let Some(origin) = stubs.origin(cursor.pc()) {
+            cursor.move_to(origin);
+            return true;
+        }
+        self.push_without_file(RecordedObject::OVERHEAD);
+        cursor.pop_return_address().is_some()
+    }
+
+    fn leave_generated(&mut self, cursor: &mut Cursor, named: &NamedCode) -> Unwound {
+        let spaces = self.spaces;
+        let top = cursor.top_of_stack().and_then(|word| spaces.find(self.pid, word));
+        let mut is_return_address = |word| self.follows_call(word) == Some(true);
+        match frame_pointers::leave(cursor, named, top.is_some(), &mut is_return_address) {
+            Some(()) => Unwound::LikelyCaller,
+            None => Unwound::Cut,
+        }
+    }
+
+    fn step(&mut self, cursor: &mut Cursor, code: &Code) -> Unwound {
+        let (file, address) = match *code {
+            Code::InFile(file, address) => (file, address),
+            Code::Generated(ref named) => return self.leave_generated(cursor, named),
+            Code::Opaque(_) => return Unwound::Cut,
+        };
+        let lacks_rules = |binary| self.unwinder.lacks_rules(file, binary, address);
+        // A runtime's own stubs, such as V8's builtins, are in its file and in its map.
+        if self.files.binary(file).is_some_and(lacks_rules)
+            && let Some(named) = self.named_at(cursor.instruction())
+        {
+            return self.leave_generated(cursor, &named);
+        }
+        let Some(binary) = self.files.binary(file) else { return Unwound::Cut };
+        self.unwinder.step(cursor, file, binary, address)
+    }
+
+    fn reach_outermost(&mut self, mut cursor: Cursor) -> bool {
+        let mut follows_signal = false;
+        // The frames after so many were worked out from the code, and are not confirmed yet.
+        let mut certain = None;
+        while self.frames.len() < MOST_FRAMES {
+            if cursor.is_interrupted && !self.leave_stubs(&mut cursor) {
+                break;
+            }
+            follows_signal &= cursor.is_interrupted;
+            let step_back = u64::from(!self.frames.is_empty() && !follows_signal);
+            let Some(code) = self.code_at(cursor.instruction(), step_back) else { break };
+            if let Code::InFile(file, address) = code
+                && let Some(binary) = self.files.binary(file)
+            {
+                let after = address.wrapping_add(1);
+                if certain.is_some() && !unwinder::can_return_to(binary, after) {
+                    break;
+                }
+                if !cursor.is_interrupted && self.unwinder.is_planted_return(file, binary, after) {
+                    self.push(&Code::InFile(file, after), step_back);
+                    return true;
+                }
+            }
+            self.push(&code, step_back);
+            match self.step(&mut cursor, &code) {
+                Unwound::Caller => certain = None,
+                Unwound::LikelyCaller => certain = certain.or(Some(self.frames.len())),
+                Unwound::Outermost => return true,
+                Unwound::Cut => break,
+            }
+            follows_signal = cursor.is_interrupted;
+        }
+        self.frames.truncate(certain.unwrap_or(usize::MAX));
+        false
+    }
+}

@@ -1,0 +1,87 @@
+//! What a perf.data says of itself: its events, its machine and its build IDs. linux-perf-data
+//! allocates whatever a count in the file asks for, so those are checked first.
+
+use std::io::Cursor;
+
+use linux_perf_data::{Feature, PerfFile, PerfFileReader};
+
+use super::WHAT;
+use super::framing::Framing;
+use crate::bytes::Layout;
+use crate::input::InputError;
+
+const ATTRIBUTES: u32 = 64;
+const FEATURE: u32 = 80;
+const FEATURE_BITS: usize = 72;
+const MOST_FEATURE_BYTES: usize = 256 << 20;
+
+pub fn read(framing: &Framing) -> Result<PerfFile, InputError> {
+    let damaged = |error: linux_perf_data::Error| InputError::Damaged(WHAT, error.to_string());
+    let file = if framing.is_pipe {
+        PerfFileReader::parse_pipe(&pipe_header(framing)?[..]).map_err(damaged)?.perf_file
+    } else {
+        check_features(framing)?;
+        PerfFileReader::parse_file(Cursor::new(&framing.bytes[..])).map_err(damaged)?.perf_file
+    };
+    if file.features().has_feature(Feature::DIR_FORMAT) {
+        return Err(InputError::PerfFolder);
+    }
+    Ok(file)
+}
+
+fn pipe_header(framing: &Framing) -> Result<Vec<u8>, InputError> {
+    let mut header = framing.bytes[..16].to_vec();
+    for record in framing.stored() {
+        let record = record?;
+        if let (FEATURE, Some(number)) = (record.kind, framing.layout.word(record.body, 0)) {
+            check_feature(Feature(number as u32), &record.body[8..], framing.layout)?;
+        }
+        if [ATTRIBUTES, FEATURE].contains(&record.kind) {
+            header.extend(record.whole);
+        }
+    }
+    Ok(header)
+}
+
+fn check_features(framing: &Framing) -> Result<(), InputError> {
+    let Framing { bytes, layout, tail, .. } = *framing;
+    let is_set = |&bit: &u32| {
+        let word = layout.word(bytes, FEATURE_BITS + 8 * (bit as usize / 64));
+        word.is_some_and(|word| word >> (bit % 64) & 1 == 1)
+    };
+    if !is_set(&Feature::EVENT_DESC.0) {
+        return Err(InputError::Damaged(WHAT, "it does not describe its events".into()));
+    }
+    let mut all = 0;
+    for (position, feature) in (0..256).filter(is_set).map(Feature).enumerate() {
+        let word = |at| layout.word(tail, 16 * position + at).map(|word| word as usize);
+        let section = || bytes.get(word(0)?..)?.get(..word(8)?);
+        let section = section().ok_or(InputError::Cut(WHAT, "the tables at its end"))?;
+        check_feature(feature, section, layout)?;
+        all += section.len();
+    }
+    match all {
+        ..=MOST_FEATURE_BYTES => Ok(()),
+        _ => Err(InputError::Limit("the tables at its end are over 256 MiB".into())),
+    }
+}
+
+fn check_feature(feature: Feature, section: &[u8], layout: Layout) -> Result<(), InputError> {
+    let number = |at: usize| layout.u32(section, at).map(|number| number as usize);
+    let holds_its_events = || {
+        let (mut at, attributes) = (8, number(4)?);
+        for _ in 0..number(0)? {
+            let (ids, name) = (number(at + attributes)?, number(at + attributes + 4)?);
+            at += attributes + 8 + name + 8 * ids;
+        }
+        Some(at <= section.len())
+    };
+    let is_sound = match feature {
+        Feature::EVENT_DESC => holds_its_events() == Some(true),
+        Feature::CMDLINE => number(0).is_some_and(|words| words <= section.len() / 4),
+        _ => true,
+    };
+    let damaged =
+        || InputError::Damaged(WHAT, format!("its table {feature} holds less than it says"));
+    is_sound.then_some(()).ok_or_else(damaged)
+}

@@ -1,0 +1,27 @@
+//! What must hold for the plan of any file, for the tests and the fuzzer.
+
+use std::path::Path;
+
+use super::Plan;
+use super::counters::RECORDS;
+use crate::bytes::Bytes;
+use crate::elf::{Binary, Finder, Store};
+
+/// Returns the number of changes, if it has a plan.
+pub fn check(content: &[u8]) -> Option<usize> {
+    let store = Store::default();
+    let finder = Finder::local(&store);
+    let bytes = store.hold(Bytes::read(content, |_| true).ok()?);
+    let binary = Binary::new(Path::new("libx.so"), bytes, &finder).ok()?;
+    let plan = Plan::new(&binary, RECORDS.end, content.len() % 2 == 1).ok()?;
+    let place = -(plan.stub_bytes() as i64);
+    assert_eq!(plan.stubs_at(place).len() as u64, plan.stub_bytes());
+    assert!(plan.moved.is_sorted_by_key(|moved| moved.offset));
+    let changes: Vec<_> =
+        plan.edits(place).map(|at| at.address..at.address + at.bytes().len() as u64).collect();
+    assert!(changes.is_sorted_by(|a, b| a.end <= b.start), "{changes:x?}");
+    assert!(
+        changes.iter().all(|at| binary.file.is_code(at.start) && binary.file.is_code(at.end - 1))
+    );
+    Some(changes.len())
+}

@@ -1,0 +1,101 @@
+//! How amounts are shown: as seconds, or in an imported profile's own unit.
+
+use std::borrow::Cow;
+
+use crate::english::count;
+use crate::escape::printable;
+use crate::model::{Diff, Profile};
+
+/// The form that all amounts in one table have.
+pub struct Scale {
+    factor: f64,
+    pub decimals: usize,
+    /// Such as "seconds" or "million cycles".
+    pub name: String,
+    is_time: bool,
+}
+
+impl Scale {
+    pub fn of(profile: &Profile) -> Self {
+        match &profile.unit {
+            Some(unit) => Self::of_unit(&unit.name, profile.amount(profile.total_samples as f64)),
+            // Enough decimals to show one sample.
+            None => Self::of_time((-profile.period().log10() - 0.001).ceil().clamp(2.0, 6.0) as _),
+        }
+    }
+
+    pub fn of_diff(diff: &Diff) -> Self {
+        let largest = diff.sampled.old_seconds.max(diff.sampled.new_seconds);
+        diff.unit.as_ref().map_or(Self::of_time(3), |unit| Self::of_unit(unit, largest))
+    }
+
+    fn of_time(decimals: usize) -> Self {
+        Self { factor: 1.0, decimals, name: "seconds".into(), is_time: true }
+    }
+
+    /// The `largest` amount gets at most seven digits.
+    fn of_unit(unit: &str, largest: f64) -> Self {
+        let scales = [(1.0, ""), (1e-3, "thousand "), (1e-6, "million ")];
+        let fitting = scales.into_iter().find(|(factor, _)| largest * factor < 1e7);
+        let (factor, word) = fitting.unwrap_or((1e-9, "billion "));
+        Self { factor, decimals: 0, name: format!("{word}{}", printable(unit)), is_time: false }
+    }
+
+    pub fn apply(&self, amount: f64) -> f64 {
+        amount * self.factor
+    }
+
+    pub fn symbol(&self) -> &str {
+        if self.is_time { "s" } else { &self.name }
+    }
+
+    pub fn show(&self, amount: f64) -> String {
+        format!("{:.*} {}", self.decimals, self.apply(amount), self.symbol())
+    }
+
+    pub fn show_change(&self, amount: f64) -> String {
+        format!("{:+.*} {}", self.decimals, self.apply(amount), self.symbol())
+    }
+
+    /// A fixed text of ours, reworded if it is not about time. It keeps its columns.
+    pub fn words<'t>(&self, text: &'t str) -> Cow<'t, str> {
+        words(self.is_time, text)
+    }
+}
+
+pub fn words(is_time: bool, text: &str) -> Cow<'_, str> {
+    match is_time {
+        true => text.into(),
+        false => text
+            .replace("seconds", "amounts")
+            .replace("time", "cost")
+            .replace("Time", "Cost")
+            .replace("us/call", "  /call")
+            .into(),
+    }
+}
+
+/// "12 samples", or their amount where they are not the recorder's own.
+pub fn samples(profile: &Profile, samples: u64) -> String {
+    match profile.recorded_samples {
+        Some(_) => brief(profile, samples as f64),
+        None => count(samples, "sample"),
+    }
+}
+
+/// Three digits, with the unit that suits them. A count goes without the name of what it counts.
+pub fn brief(profile: &Profile, samples: f64) -> String {
+    const TIMES: [(&str, f64); 4] = [("s", 1.0), ("ms", 1e3), ("us", 1e6), ("ns", 1e9)];
+    const COUNTS: [(&str, f64); 5] =
+        [("T", 1e-12), ("G", 1e-9), ("M", 1e-6), ("k", 1e-3), ("", 1.0)];
+    let amount = profile.amount(samples);
+    if profile.unit.is_some() && amount < 10_000.0 {
+        return format!("{amount:.0}");
+    }
+    let units = if profile.unit.is_some() { &COUNTS[..] } else { &TIMES };
+    let fits = |&&(_, scale): &&(&str, f64)| amount * scale >= 0.9995 || amount == 0.0;
+    let (unit, scale) = units.iter().find(fits).unwrap_or(&units[units.len() - 1]);
+    let value = amount * scale;
+    let decimals = [99.95, 9.995].iter().position(|&least| value >= least).unwrap_or(2);
+    format!("{value:.decimals$} {unit}")
+}

@@ -4,7 +4,7 @@ CARGO_TARGET_DIR ?= target
 
 SOPROF := $(CARGO_TARGET_DIR)/release/soprof
 DEMO := build/demo
-FUZZ_SECONDS ?= 600
+FUZZ_RUNS ?= 1000000
 
 .PHONY: all demo test test-all lint bench fuzz install uninstall clean
 
@@ -38,16 +38,17 @@ lint:
 	clippy-driver --edition 2024 --crate-type cdylib -Cpanic=abort --emit metadata --deny warnings \
 	  --out-dir $(CARGO_TARGET_DIR)/lint src/record/audit_module.rs
 	$(CARGO) clippy --locked --all-targets -- --deny warnings
-	$(CARGO) clippy --manifest-path tests/fuzz/Cargo.toml --target-dir $(CARGO_TARGET_DIR) -- --deny warnings
+	RUSTFLAGS='--cfg fuzzing' $(CARGO) clippy --manifest-path tests/fuzz/Cargo.toml \
+	  --target-dir $(CARGO_TARGET_DIR)/lint -- --deny warnings
 	RUSTDOCFLAGS='--deny warnings' $(CARGO) doc --locked --no-deps --lib
 	tests/browser/lint
-	shellcheck .ci/run tests/aarch64/* tests/browser/lint tests/fuzz/run tests/install tests/samples/*/make
+	shellcheck .ci/run tests/aarch64/* tests/browser/lint tests/fuzz/run tests/fuzz/seed tests/install tests/samples/*/make
 
 bench:
 	$(CARGO) bench --locked --bench peers
 
 fuzz:
-	tests/fuzz/run $(FUZZ_SECONDS)
+	tests/fuzz/run $(FUZZ_RUNS)
 
 # Builds only where there is a cargo, so that `make && sudo make install` works.
 install: $(if $(shell command -v $(CARGO)),all)

@@ -1,18 +1,27 @@
 //! A library, with its symbols, PLT, unwind data, DWARF and code, under a profile that fits it.
 #![no_main]
 
-use soprof_fuzz::{file, report, sample};
+use soprof_fuzz::{file, report, sample, seed};
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let library = file("library", data);
-    let machines = ["x86_64", "i686", "aarch64", "armhf", "s390x", "ppc64"];
-    let profiles = machines.map(|machine| sample(&format!("{machine}/libsample.so.profile")));
-    profiles.into_iter().any(|profile| report(&[library.clone(), profile]));
-
+    let machine = match data.get(18..20) {
+        Some([62, 0]) => "x86_64",
+        Some([3, 0]) => "i686",
+        Some([183, 0]) => "aarch64",
+        Some([40, 0]) => "armhf",
+        Some([0, 22]) => "s390x",
+        _ => "ppc64",
+    };
+    let profile = sample(&format!("{machine}/libsample.so.profile"));
+    if seed(data).is_multiple_of(2) && report(&[library.clone(), profile], seed(data)) {
+        return;
+    }
     // Stacks fit any file, and reach code that no stored profile does.
-    let frames = (0x400..0x1c00).step_by(0xf1).flat_map(|address| [1, 2, address, address + 0x35]);
+    let addresses = (0x400 + seed(data) % 0x1e1..0x1c00).step_by(0x1e1);
+    let frames = addresses.flat_map(|address| [1, 2, address, address + 0x35]);
     let words = [0u64, 3, 0, 10_000, 0].into_iter().chain(frames).chain([0, 1, 0]);
     let maps = format!("0-10000 r-xp 0 0:0 0 {}\n", library.display());
     let stacks: Vec<_> = words.flat_map(u64::to_le_bytes).chain(maps.bytes()).collect();
-    report(&[file("stacks", &stacks)]);
+    report(&[file("stacks", &stacks)], seed(data));
 });

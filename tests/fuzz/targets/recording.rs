@@ -1,11 +1,16 @@
-//! A recording folder: its manifest, a NUL byte, and its data.
+//! A recording folder: its manifest, its stacks and its calls, with NUL bytes between.
 #![no_main]
 
-use soprof_fuzz::{file, report, sample};
+use soprof_fuzz::{file, halves, report, sample, seed};
+
+const LIBRARY: &str =
+    "../fixtures/recording-2-run/objects/53664397069deb3568bac654969bbdcef4a72e93/libplanted.so";
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
-    let mut parts = data.splitn(2, |&byte| byte == 0);
-    let manifest = file("manifest.json", parts.next().unwrap_or_default());
-    file("stacks.gz", parts.next().unwrap_or_default());
-    report(&[manifest.with_file_name(""), sample("x86_64/libsample.so")]);
+    let [manifest, rest] = halves(data);
+    let [stacks, calls] = halves(rest);
+    file("stacks.gz", stacks);
+    file("calls.gz", calls);
+    let folder = file("manifest.json", manifest).with_file_name("");
+    report(&[folder, sample(LIBRARY)], seed(data));
 });

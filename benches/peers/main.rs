@@ -3,25 +3,21 @@
 //! Needs cc, clang, sprof, gprof, gperftools, perf, sqlite3, uftrace, valgrind and GNU time. An argument selects the
 //! cases whose name contains it. Inputs are kept, so delete the folder to make them anew.
 
+mod measure;
+mod sizes;
+
 use std::fmt::Write;
 use std::path::Path;
-use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{env, fs};
+
+use measure::{Cost, compare, make, measure, measure_for, once, shell, slowdown, verdict};
 
 const SOPROF: &str = env!("CARGO_BIN_EXE_soprof");
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
-const LEAST_ROUNDS: usize = 5;
 const COMPILE: &str = "/usr/bin/clang++ -O2 -c $T/heavy.cpp -o /dev/null";
 const PERF: &str = "perf record -q --no-buildid-cache -e cpu-clock --call-graph dwarf -o perf.data";
 const MINUTE: Duration = Duration::from_secs(60);
-
-struct Cost {
-    seconds: f64,
-    megabytes: f64,
-    /// The time of each round.
-    rounds: Vec<f64>,
-}
 
 fn main() {
     let folder = Path::new(ROOT).join("build/bench");
@@ -29,12 +25,14 @@ fn main() {
         .and_then(|()| env::set_current_dir(&folder))
         .expect("a folder for the inputs");
     make("shim.so", "cc -shared -fPIC $T/sprof_shim.c -o shim.so");
-    let cases: [(&str, fn()); 8] = [
+    let cases: [(&str, fn()); 10] = [
         ("tree", tree),
         ("llvm", llvm),
         ("sqlite", sqlite),
         ("gperftools", gperftools),
         ("gmon", gmon),
+        ("perf", perf),
+        ("sizes", sizes::all),
         ("record", record),
         ("portable", portable),
         ("counting", counting),
@@ -46,23 +44,11 @@ fn main() {
 }
 
 fn tree() {
-    let [small, large] = [5_000, 50_000].map(|functions| {
-        let name = format!("tree{functions}");
-        fs::write(format!("{name}.c"), tree_source(functions)).expect("room for the source");
-        make(
-            &format!("lib{name}.so.profile"),
-            &format!(
-                "cc -O0 -falign-functions=32 -fPIC -shared \
-                 -Wl,-z,noseparate-code,-soname,lib{name}.so {name}.c -o lib{name}.so
-                 cc -O1 $T/driver.c -L. -l{name} -Wl,-rpath,. -o {name}
-                 LD_PROFILE=lib{name}.so LD_PROFILE_OUTPUT=. ./{name} 1"
-            ),
-        );
-        let inputs = format!("./lib{name}.so lib{name}.so.profile");
-        against_sprof(&inputs)
-    });
-    compare("5,000 functions, sprof", &small[0], &small[1], None);
-    compare("50,000 functions, sprof", &large[0], &large[1], Some(100.0));
+    let [small, large] =
+        [5_000, 50_000].map(|functions| against_sprof("", &tree_inputs(functions)));
+    compare("5,000 functions, sprof", &small[0], &small[2], None);
+    compare("50,000 functions, sprof", &large[0], &large[2], Some(100.0));
+    compare("  summary", &large[1], &large[2], Some(300.0));
     let (time, memory) =
         (large[0].seconds / small[0].seconds, large[0].megabytes / small[0].megabytes);
     verdict(
@@ -72,6 +58,21 @@ fn tree() {
         "at most 12",
         time.max(memory) <= 12.0,
     );
+}
+
+fn tree_inputs(functions: usize) -> String {
+    let name = format!("tree{functions}");
+    fs::write(format!("{name}.c"), tree_source(functions)).expect("room for the source");
+    make(
+        &format!("lib{name}.so.profile"),
+        &format!(
+            "cc -O0 -falign-functions=32 -fPIC -shared \
+             -Wl,-z,noseparate-code,-soname,lib{name}.so {name}.c -o lib{name}.so
+             cc -O1 $T/driver.c -L. -l{name} -Wl,-rpath,. -o {name}
+             LD_PROFILE=lib{name}.so LD_PROFILE_OUTPUT=. ./{name} 1"
+        ),
+    );
+    format!("./lib{name}.so lib{name}.so.profile")
 }
 
 /// A binary tree of exported functions, each of which works a little and calls its children.
@@ -95,11 +96,11 @@ fn llvm() {
         &format!("LD_PROFILE={soname} LD_PROFILE_OUTPUT=. {COMPILE}"),
     );
     for (name, flags, target) in [("libLLVM -p, sprof", "-p", 2.0), ("libLLVM, sprof", "", 1.0)] {
-        let inputs = format!("{flags} {library} {soname}.profile");
-        let [ours, theirs] = against_sprof(&inputs);
+        let [ours, summary, theirs] = against_sprof(flags, &format!("{library} {soname}.profile"));
         compare(name, &ours, &theirs, Some(target));
         if flags == "-p" {
             verdict("  peak memory", "less", ours.megabytes < theirs.megabytes);
+            compare("  summary", &summary, &theirs, Some(5.0));
         }
     }
 }
@@ -109,7 +110,7 @@ fn sqlite() {
         "libsqlite3.so.0.profile",
         "LD_PROFILE=libsqlite3.so.0 LD_PROFILE_OUTPUT=. /usr/bin/sqlite3 <$T/workload.sql",
     );
-    let [ours, theirs] = against_sprof("libsqlite3.so.0");
+    let [ours, _, theirs] = against_sprof("", "libsqlite3.so.0");
     compare("SQLite, sprof", &ours, &theirs, Some(1.0));
 }
 
@@ -137,6 +138,24 @@ fn gmon() {
     ]);
     compare("1,000 gmon.out, gprof", &ours, &gprof, Some(5.0));
     compare("1,000 gmon.out, cat", &ours, &cat, None);
+}
+
+/// One run of each, because perf takes minutes.
+fn perf() {
+    let file = perf_data(500);
+    let ours = once(&format!("{SOPROF} {file}"));
+    let theirs = once(&format!("perf report --stdio --no-inline -i {file}"));
+    compare("500 MB perf.data, perf report", &ours, &theirs, Some(1.0));
+    verdict("  peak memory", "less", ours.megabytes < theirs.megabytes);
+}
+
+/// Of clang, which compiles until there are so many megabytes.
+fn perf_data(megabytes: usize) -> String {
+    let file = format!("perf{megabytes}.data");
+    let enough = format!("[ $(stat -c %s {file}) -ge {megabytes}000000 ]");
+    let record = format!("{PERF} -o {file} -F 5000 --max-size {megabytes}M");
+    make(&file, &format!("{record} -- sh -c 'until {enough}; do {COMPILE}; done' || {enough}"));
+    file
 }
 
 fn record() {
@@ -237,101 +256,11 @@ fn sqlite_work() -> String {
     "/usr/bin/sqlite3 -init work.sql".into()
 }
 
-/// The median of the rounds' ratios, and their quartiles.
-fn slowdown(name: &str, with: &Cost, alone: &Cost, most: Option<f64>) {
-    let mut ratios: Vec<_> = with.rounds.iter().zip(&alone.rounds).map(|(a, b)| a / b).collect();
-    ratios.sort_by(f64::total_cmp);
-    let [low, median, high] = [1, 2, 3].map(|quarter| ratios[ratios.len() * quarter / 4]);
-    let line = format!(
-        "{name:34} {:.2} s against {:.2} s: {median:.3}x ({low:.3} to {high:.3}), {} rounds",
-        with.seconds,
-        alone.seconds,
-        ratios.len()
-    );
-    match most {
-        Some(most) => verdict(&line, &format!("at most {most}x"), median <= most),
-        None => println!("{line}"),
-    }
-}
-
-fn against_sprof(arguments: &str) -> [Cost; 2] {
-    measure([&format!("{SOPROF} {arguments}"), &format!("sprof {arguments}")])
-}
-
-fn shell(script: &str) -> String {
-    let output = Command::new("sh")
-        .args(["-ec", script])
-        .env("T", format!("{ROOT}/testlibs"))
-        .output()
-        .expect("a shell");
-    assert!(output.status.success(), "{script}\n{}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8_lossy(&output.stdout).trim().to_owned()
-}
-
-fn make(product: &str, script: &str) {
-    if !Path::new(product).exists() {
-        shell(script);
-    }
-}
-
-fn measure<const N: usize>(commands: [&str; N]) -> [Cost; N] {
-    measure_for(Duration::from_secs(4), commands)
-}
-
-/// Each command's median wall time, and its peak memory in a run that also warms up. The commands
-/// take turns, so that a drift in the machine's speed affects them alike.
-fn measure_for<const N: usize>(least: Duration, commands: [&str; N]) -> [Cost; N] {
-    let run = |prefix: &[&str], command: &str| {
-        let mut words = prefix.iter().copied().chain(command.split_whitespace());
-        let mut process = Command::new(words.next().expect("a command"));
-        process.args(words).env_remove("LD_LIBRARY_PATH").env("DEBUGINFOD_URLS", "");
-        // sprof runs only with this.
-        process.envs(command.starts_with("sprof").then_some(("LD_PRELOAD", "./shim.so")));
-        let start = Instant::now();
-        let status =
-            process.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).status();
-        assert!(
-            status.is_ok_and(|status| status.success()),
-            "this failed or is not installed: {command:.200}"
-        );
-        start.elapsed()
-    };
-    let mut results = commands.map(|command| {
-        run(&["/usr/bin/time", "-f", "%M", "-o", "peak"], command);
-        (shell("cat peak").parse::<f64>().expect("GNU time's figure"), Vec::new())
-    });
-    let start = Instant::now();
-    for round in 0.. {
-        if round >= LEAST_ROUNDS && start.elapsed() > least {
-            break;
-        }
-        results
-            .iter_mut()
-            .zip(commands)
-            .for_each(|((_, times), command)| times.push(run(&[], command)));
-    }
-    results.map(|(kibibytes, mut times)| {
-        let rounds = times.iter().map(Duration::as_secs_f64).collect();
-        times.sort();
-        Cost {
-            seconds: times[times.len() / 2].as_secs_f64(),
-            megabytes: kibibytes * 1024.0 / 1e6,
-            rounds,
-        }
-    })
-}
-
-fn compare(name: &str, ours: &Cost, theirs: &Cost, target: Option<f64>) {
-    let [ours_text, theirs_text] = [ours, theirs]
-        .map(|cost| format!("{:.1} ms {:4.0} MB", 1e3 * cost.seconds, cost.megabytes));
-    let ratio = theirs.seconds / ours.seconds;
-    let line = format!("{name:34} {ours_text:>20} {theirs_text:>20} {ratio:7.2}x");
-    match target {
-        Some(target) => verdict(&line, &format!("{target}x"), ratio >= target),
-        None => println!("{line}"),
-    }
-}
-
-fn verdict(line: &str, target: &str, is_met: bool) {
-    println!("{line:85}  {target}: {}", if is_met { "met" } else { "MISSED" });
+/// The text report, the summary, and sprof's report.
+fn against_sprof(flags: &str, inputs: &str) -> [Cost; 3] {
+    measure([
+        &format!("{SOPROF} {flags} {inputs}"),
+        &format!("{SOPROF} --format summary {inputs}"),
+        &format!("sprof {flags} {inputs}"),
+    ])
 }

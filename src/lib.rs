@@ -31,6 +31,7 @@ mod escape;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub mod fuzzing;
+mod heap;
 mod input;
 mod load;
 mod model;

@@ -153,7 +153,7 @@ impl<'a, F: MappedFiles<'a>> Collector<F> {
                 self.obstacles.ended_tasks += 1;
             }
             EventKind::Throttled => self.obstacles.throttled = true,
-            EventKind::Lost(count) => self.lost_samples += count,
+            EventKind::Lost(count) => self.lost_samples = self.lost_samples.saturating_add(count),
         }
     }
 

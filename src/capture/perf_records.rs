@@ -15,6 +15,7 @@ use super::events::{
 };
 use crate::elf::hexadecimal;
 
+const MMAP_BUILD_ID: u16 = 1 << 14;
 const PROT_EXEC: u32 = 4;
 /// In a call chain, such numbers say whose addresses follow.
 const FIRST_CONTEXT: u64 = -4095_i64 as u64;
@@ -70,10 +71,9 @@ impl PerfRecords {
         Self { architecture: Some(architecture), format }
     }
 
-    /// For an event in a perf.data.
+    /// For an event in a perf.data, whose samples come without any counter values.
     pub fn of_file(architecture: Option<Architecture>, mut format: RecordParseInfo) -> Self {
-        // linux-perf-event-reader 0.10 has the two layouts of counter values the wrong way round.
-        format.read_format.toggle(ReadFormat::GROUP);
+        format.sample_format.remove(SampleFormat::READ);
         Self { architecture, format }
     }
 
@@ -96,6 +96,11 @@ impl PerfRecords {
     /// A sample weighs its period, if it states one.
     pub fn event(&self, raw: &RawEventRecord) -> Option<Event> {
         let raw = RawEventRecord { parse_info: self.format, ..raw.clone() };
+        // The reader asserts that a build ID has at most 20 bytes.
+        let has_build_id = raw.record_type == RecordType::MMAP2 && raw.misc & MMAP_BUILD_ID != 0;
+        if has_build_id && *raw.data.as_slice().get(32)? > 20 {
+            return None;
+        }
         let (pid, tid, kind) = match raw.parse().ok()? {
             EventRecord::Sample(sample) => (sample.pid?, sample.tid?, self.sample(&sample)?),
             EventRecord::Mmap2(map) if map.protection & PROT_EXEC != 0 => {

@@ -56,7 +56,7 @@ pub fn report(args: ReportArgs, console: &Console) -> Result<u8> {
         return Err(Error::new("the pprof format is binary, so it is not written to a terminal")
             .advise("Give -o profile.pb.gz, or redirect the output."));
     }
-    crate::bytes::prepare_heap();
+    crate::heap::prepare();
     if format.is_view() {
         return view(request, format, &output, console);
     }
@@ -95,11 +95,17 @@ fn view(mut request: Request, format: Format, output: &Output, console: &Console
         if format == Format::Callers { take(&mut options.narrowing.focus) } else { Vec::new() };
     let profile = load::load(&request, console)?;
     console.end_progress();
-    let event = request.event.as_ref().map(|name| format!(" --event {}", shell_word(name)));
+    let event = request.event.iter().map(|name| ("--event", Path::new(name)));
+    let sysroot = request.sysroot.iter().map(|folder| ("--sysroot", &**folder));
+    let debug_dirs = request.debug_dirs.iter().map(|folder| ("--debug-dir", &**folder));
+    let options = event
+        .chain(sysroot)
+        .chain(debug_dirs)
+        .map(|(option, value)| format!(" {option} {}", shell_word(value)));
     let screen = Screen {
         width: screen_width(io::stdout()),
         colour: output.has_colour(),
-        inputs: event.unwrap_or_default() + &as_arguments(&request.inputs),
+        inputs: String::from_iter(options) + &as_arguments(&request.inputs),
         focus: analysis::matching(&profile, &patterns)?,
     };
     if output.write(|out| views::write(&profile, format, &screen, out))? {

@@ -38,6 +38,7 @@ pub fn as_arguments(inputs: &[PathBuf]) -> String {
     match inputs {
         [only] if only == Path::new(DEFAULT_RECORDING) => String::new(),
         [_, _, _, _, ..] => " FILES".into(),
+        _ if inputs.iter().any(|path| path == Path::new("-")) => " FILES".into(),
         _ => inputs.iter().map(word).collect(),
     }
 }

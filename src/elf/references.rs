@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::binary::Binary;
 use super::instructions::Isa;
-use crate::bytes::reserve_large;
+use crate::heap::reserve_large;
 
 const END: u32 = u32::MAX;
 

@@ -77,10 +77,14 @@ impl<'a> SplitFiles<'a> {
     }
 
     fn open(&self, place: &Path) -> Option<ElfFile<'a>> {
-        let file =
-            self.finder.store.map(place).ok().and_then(|at| ElfFile::parse_debug_file(at).ok());
-        (self.finder.log)(place, if file.is_some() { "read" } else { "not there" });
-        file
+        let file = self.finder.store.map(place).ok().map(|bytes| ElfFile::parse_debug_file(bytes));
+        let outcome = match &file {
+            Some(Ok(_)) => "read",
+            None if !place.exists() => "not there",
+            _ => "unreadable or damaged",
+        };
+        (self.finder.log)(place, outcome);
+        file?.ok()
     }
 
     fn section(&self, file: &ElfFile<'a>, id: SectionId) -> gimli::Result<Slice<'a>> {
@@ -99,7 +103,11 @@ impl<'a> SplitFiles<'a> {
         let mut dwarf = gimli::Dwarf::load(|id| self.section(&file, id)).ok()?;
         dwarf.make_dwo(&load.parent);
         let unit = dwarf.unit(dwarf.units().next().ok()??).ok()?;
-        (unit.dwo_id == Some(load.dwo_id)).then_some(dwarf)
+        if unit.dwo_id != Some(load.dwo_id) {
+            (self.finder.log)(place, "from another build");
+            return None;
+        }
+        Some(dwarf)
     }
 
     fn open_packages(&self) -> Vec<DwarfPackage<Slice<'a>>> {

@@ -35,10 +35,9 @@ fn histogram(bytes: &[u8]) -> Option<Histogram> {
         let size = u64::from(end).checked_sub(start as u64)?;
         let suits_range = (length / 4..=length.saturating_add(64)).contains(&size)
             && (64..1 << 27).contains(&size)
-            && size % 2 == 0
             && !bytes.starts_with(b"\x7fELF");
         let data = start..end as usize;
-        (is_new || suits_range).then_some(Histogram {
+        (size % 2 == 0 && (is_new || suits_range)).then_some(Histogram {
             range,
             bins: size / 2,
             rate,

@@ -12,6 +12,8 @@ use crate::model::{
 use crate::pprof_proto as proto;
 
 const WHAT: &str = "this pprof profile";
+/// soprof's own export opens by saying how its totals are known.
+const OUR_COMMENTS: [&str; 2] = ["are measured from", "are estimated from"];
 /// One byte can name a location with any number of inlined frames.
 const MOST_FRAMES_PER_BYTE: usize = 16;
 
@@ -168,6 +170,8 @@ impl<'p> Reader<'p> {
     ) -> Result<(), InputError> {
         let name = self.types()?[column];
         recording.clock = Clock::named(name);
+        let comment = self.string(self.profile.comment.first().copied().unwrap_or(0))?;
+        let is_ours = OUR_COMMENTS.iter().any(|part| comment.contains(part));
         let (mut frames, mut all_frames) = (Vec::new(), 0);
         for sample in &self.profile.sample {
             let value =
@@ -189,7 +193,8 @@ impl<'p> Reader<'p> {
                 return Err(InputError::Limit(cause));
             }
             // soprof's own export has a function twice where a sample is in code inlined into it.
-            if let [Frame::Named(inner), Frame::Named(outer), ..] = frames[..]
+            if is_ours
+                && let [Frame::Named(inner), Frame::Named(outer), ..] = frames[..]
                 && let [inner, outer] = [inner, outer].map(|at| &recording.names[at as usize])
                 && (inner.name == outer.name && inner.file != outer.file)
                 && (inner.kind, inner.object) == (outer.kind, outer.object)

@@ -10,6 +10,8 @@ use super::{Clock, CpuTime, Skip, Source};
 pub struct Share {
     pub samples: u64,
     pub total: u64,
+    /// Then they are sums of weights, and no numbers of samples.
+    pub is_weighed: bool,
 }
 
 /// The first few of what may be very many, and costly to name.

@@ -154,11 +154,13 @@ pub fn write(
 /// The sentence that says how much the narrowing options left out, if anything.
 pub fn omission(profile: &Profile) -> Option<String> {
     (profile.omitted_samples > 0 || profile.omitted_functions > 0).then(|| {
+        let samples = match profile.recorded_samples {
+            Some(_) => "their samples".into(),
+            None => format!("{} of {} samples", profile.omitted_samples, profile.total_samples),
+        };
         format!(
-            "Narrowed: {} and {} of {} samples ({:.1}%) are left out.",
+            "Narrowed: {} and {samples} ({:.1}%) are left out.",
             count(profile.omitted_functions, "function"),
-            profile.omitted_samples,
-            profile.total_samples,
             profile.percent(profile.omitted_samples as f64)
         )
     })

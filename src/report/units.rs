@@ -59,19 +59,15 @@ impl Scale {
 
     /// A fixed text of ours, reworded if it is not about time. It keeps its columns.
     pub fn words<'t>(&self, text: &'t str) -> Cow<'t, str> {
-        words(self.is_time, text)
-    }
-}
-
-pub fn words(is_time: bool, text: &str) -> Cow<'_, str> {
-    match is_time {
-        true => text.into(),
-        false => text
-            .replace("seconds", "amounts")
-            .replace("time", "cost")
-            .replace("Time", "Cost")
-            .replace("us/call", "  /call")
-            .into(),
+        match self.is_time {
+            true => text.into(),
+            false => text
+                .replace("seconds", "amounts")
+                .replace("time", "cost")
+                .replace("Time", "Cost")
+                .replace("us/call", "  /call")
+                .into(),
+        }
     }
 }
 

@@ -195,6 +195,10 @@ fn the_bsd_layouts_are_read_as_gprof_reads_them() {
         assert_eq!(dir.report("prog bsd"), expected);
         let theirs = dir.sh(&format!("gprof -b -p -O {format} prog bsd"));
         assert_eq!(row(&theirs, "leaf")[3], expected.calls("leaf").unwrap().to_string());
+        let mut odd = dir.read("bsd");
+        odd[16] += 1;
+        dir.write("odd", odd);
+        dir.fails("soprof prog odd", &["odd: "]);
         dir.fails("head -c -3 bsd >cut; soprof prog cut", &["BSD layout is cut short"]);
     }
 }

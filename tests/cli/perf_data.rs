@@ -168,3 +168,32 @@ fn cut_and_unfinished_files_say_so() {
     dir.sh(&format!("{RECORD} -e cpu-clock -g -o - -- ./prog 0.1 >piped"));
     dir.fails("head -c -3 piped | soprof -", &["cut short"]);
 }
+
+#[test]
+#[ignore = "needs perf"]
+fn each_event_of_a_group_weighs_what_its_counter_gained() {
+    let dir = Dir::by_clock(FRAMES, "$T/driver.c");
+    dir.sh(&format!("{RECORD} -e '{{cpu-clock,page-faults}}:S' -g -- ./prog 0.3"));
+    let periods = dir.sh("perf script -i perf.data -F period,event");
+    for event in ["cpu-clock", "page-faults"] {
+        let lines = periods.lines().filter(|line| line.contains(event));
+        let theirs: u64 =
+            lines.map(|line| line.split_whitespace().next().unwrap().parse::<u64>().unwrap()).sum();
+        assert!(theirs > 0);
+        assert_eq!(dir.report(&format!("--event {event} perf.data")).samples(), theirs);
+    }
+    near(dir.report("perf.data").seconds("work"), 0.3, 0.1);
+}
+
+#[test]
+#[ignore = "needs perf"]
+fn a_library_that_was_replaced_during_the_recording_names_only_its_last_run() {
+    let dir = Dir::by_clock(FRAMES, "$T/driver.c");
+    dir.sh("cc -O2 -DBY_CLOCK -fPIC -shared -Wl,--build-id $T/clones.c -o next.so");
+    dir.sh(&format!(
+        "{RECORD} -e cpu-clock --call-graph dwarf -- sh -c './prog; mv next.so libx.so; ./prog'"
+    ));
+    let report = dir.report("perf.data");
+    near(report.share("<unknown in libx.so>"), 0.5, 0.1);
+    near(report.share("main"), 0.5, 0.1);
+}

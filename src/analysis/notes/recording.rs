@@ -105,7 +105,8 @@ impl<'a> Facts<'_, 'a> {
 
     fn share(&self, samples: u64) -> Share {
         let total = self.evidence.header.total_samples;
-        Share { samples: samples.min(total), total }
+        let is_weighed = self.recording.recorded_samples.is_some();
+        Share { samples: samples.min(total), total, is_weighed }
     }
 
     fn share_of(&self, ids: &[FunctionId]) -> Share {

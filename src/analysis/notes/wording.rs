@@ -308,10 +308,13 @@ fn unlikeness(cause: &Unlikeness) -> String {
     }
 }
 
-fn of_the_samples(&Share { samples, total }: &Share) -> String {
+fn of_the_samples(&Share { samples, total, is_weighed }: &Share) -> String {
     let percent = percent(samples as f64, total as f64);
     let decimals = usize::from(samples > 0 && percent < 1.0);
-    format!("{percent:.decimals$}% of the samples ({samples} of {total})")
+    match is_weighed {
+        true => format!("{percent:.decimals$}% of the samples' weight"),
+        false => format!("{percent:.decimals$}% of the samples ({samples} of {total})"),
+    }
 }
 
 /// A command to record again, ready to paste.

@@ -2,13 +2,15 @@
 
 use linux_perf_data::{AttributeDescription, PerfFile};
 use linux_perf_event_reader::{
-    PerfEventType, RawData, RawEventRecord, RecordParseInfo, RecordType, SampleFormat,
+    AttrFlags, PerfEventType, RawData, RawEventRecord, RecordParseInfo, RecordType, SampleFormat,
     SamplingPolicy, SoftwareCounterType,
 };
 use rustc_hash::FxHashMap;
 
-use super::framing::Record;
-use crate::capture::{Architecture, PerfRecords};
+use super::counters::{Counters, end_of_fixed_fields};
+use super::framing::{Framing, Record};
+use crate::bytes::Layout;
+use crate::capture::{Architecture, Event, PerfRecords};
 
 pub struct PerfEvent {
     /// Without modifiers such as `:u`.
@@ -19,17 +21,30 @@ pub struct PerfEvent {
     pub has_callers: bool,
     /// For samples that state none.
     pub fixed_period: Option<u64>,
+    /// What was asked for, in nanoseconds if it is time.
+    pub usual_period: u64,
+    /// Whether each thread has a counter of its own under one ID.
+    pub is_inherited: bool,
     pub records: PerfRecords,
     format: RecordParseInfo,
+}
+
+impl PerfEvent {
+    /// One with terms is spelled `page-faults/period=1/`, and one of a unit `cpu_core/cycles/`.
+    pub fn answers_to(&self, name: &str) -> bool {
+        self.name.split('/').any(|part| part == name)
+    }
 }
 
 pub struct PerfEvents {
     pub all: Vec<PerfEvent>,
     by_id: FxHashMap<u64, usize>,
+    layout: Layout,
+    read_format: u64,
 }
 
 impl PerfEvents {
-    pub fn new(header: &PerfFile) -> Self {
+    pub fn new(header: &PerfFile, framing: &Framing) -> Self {
         let architecture = match header.arch() {
             Ok(Some("x86_64")) => Some(Architecture::X86_64),
             Ok(Some("aarch64" | "arm64")) => Some(Architecture::Aarch64),
@@ -44,23 +59,32 @@ impl PerfEvents {
             let format = RecordParseInfo::new(attr, header.endian());
             let full_name = name.clone().unwrap_or_else(|| format!("event-{index}"));
             let fixed_period = match attr.sampling_policy {
-                _ if attr.sample_format.contains(SampleFormat::PERIOD) => None,
+                _ if attr.sample_format.intersects(SampleFormat::PERIOD | SampleFormat::READ) => {
+                    None
+                }
                 SamplingPolicy::Period(period) => Some(period.get()),
                 SamplingPolicy::Frequency(_) | SamplingPolicy::NoSampling => None,
             };
+            let is_time = matches!(attr.type_, PerfEventType::Software(CpuClock | TaskClock));
             all.push(PerfEvent {
                 name: without_modifiers(&full_name).into(),
                 full_name,
-                is_time: matches!(attr.type_, PerfEventType::Software(CpuClock | TaskClock)),
+                is_time,
                 has_callers: attr
                     .sample_format
                     .intersects(SampleFormat::CALLCHAIN | SampleFormat::STACK_USER),
                 fixed_period,
+                usual_period: match attr.sampling_policy {
+                    SamplingPolicy::Period(period) => period.get(),
+                    SamplingPolicy::Frequency(rate) if is_time => 1_000_000_000 / rate.max(1),
+                    _ => 1,
+                },
+                is_inherited: attr.flags.contains(AttrFlags::INHERIT),
                 records: PerfRecords::of_file(architecture, format),
                 format,
             });
         }
-        Self { all, by_id }
+        Self { all, by_id, layout: framing.layout, read_format: framing.read_format().unwrap_or(0) }
     }
 
     /// With the index of its event. `None` for the records that perf adds to the kernel's.
@@ -71,8 +95,38 @@ impl PerfEvents {
         };
         // perf keeps the ID at the same place in the records of all events.
         let id = raw(self.all.first()?).id();
-        let index = id.and_then(|id| self.by_id.get(&id)).copied().unwrap_or(0);
+        let index = id.map_or(0, |id| self.index_of(id));
         Some((index, raw(&self.all[index])))
+    }
+
+    /// Whether a sample of this event holds [`Self::counters`].
+    pub fn has_counters(&self, index: usize) -> bool {
+        self.all[index].format.sample_format.contains(SampleFormat::READ)
+    }
+
+    pub fn counters(&self, index: usize, body: &[u8]) -> Option<Counters> {
+        Counters::parse(body, self.layout, self.all[index].format.sample_format, self.read_format)
+    }
+
+    /// `body` is without counters. The reader multiplies a chain's length without a check.
+    pub fn sample(&self, index: usize, flags: u16, body: &[u8]) -> Option<Event> {
+        let PerfEvent { format, records, .. } = &self.all[index];
+        if format.sample_format.contains(SampleFormat::CALLCHAIN)
+            && self.layout.word(body, end_of_fixed_fields(format.sample_format))?
+                > body.len() as u64
+        {
+            return None;
+        }
+        records.event(&RawEventRecord::new(
+            RecordType::SAMPLE,
+            flags,
+            RawData::Single(body),
+            *format,
+        ))
+    }
+
+    pub fn index_of(&self, id: u64) -> usize {
+        self.by_id.get(&id).copied().unwrap_or(0)
     }
 }
 

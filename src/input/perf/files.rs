@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use linux_perf_data::PerfFile;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::maps::PerfMaps;
 use crate::capture::{FileId, FileIdentity, MappedCode, MappedFiles};
@@ -20,37 +20,46 @@ struct KnownFile<'a> {
     binary: Option<Binary<'a>>,
 }
 
+/// Paths, each with the inode of a file that was there before another.
+pub type Replaced = FxHashSet<(PathBuf, u64)>;
+
 pub struct Files<'c, 'a> {
     context: &'c Context<'c, 'a>,
     build_ids: FxHashMap<PathBuf, String>,
     ids: FxHashMap<(PathBuf, Option<FileIdentity>), FileId>,
     all: Vec<KnownFile<'a>>,
     touched: Vec<FileId>,
+    replaced: Replaced,
     pub maps: PerfMaps<'c>,
 }
 
 impl<'c, 'a> Files<'c, 'a> {
-    pub fn new(context: &'c Context<'c, 'a>, header: &PerfFile, maps: PerfMaps<'c>) -> Self {
+    pub fn new(
+        context: &'c Context<'c, 'a>,
+        header: &PerfFile,
+        maps: PerfMaps<'c>,
+        replaced: Replaced,
+    ) -> Self {
         let listed = header.build_ids().unwrap_or_default().into_values();
         let build_ids =
             listed.map(|at| (OsStr::from_bytes(&at.path).into(), hexadecimal(&at.build_id)));
         let (build_ids, (ids, all, touched)) = (build_ids.collect(), Default::default());
-        Self { context, build_ids, ids, all, touched, maps }
+        Self { context, build_ids, ids, all, touched, replaced, maps }
     }
 
     pub fn objects(&self) -> Vec<RecordedObject> {
-        // perf reads build IDs when it has finished, so they are of the last file at each path.
+        self.touched.iter().map(|&id| self.all[id].recorded.clone()).collect()
+    }
+
+    /// perf reads build IDs when it has finished, so they are of the last file at each path.
+    pub fn replaced(&self) -> Replaced {
         let files = self.all.iter().map(|file| (&file.recorded.path, inode(&file.recorded)));
-        let last: FxHashMap<_, _> = files.filter(|&(_, inode)| inode != 0).collect();
-        let object = |&id: &FileId| {
-            let mut object = self.all[id].recorded.clone();
-            if inode(&object) != 0 && inode(&object) != last[&object.path] {
-                object.build_id = None;
-                object.mapping.iter_mut().for_each(|mapping| mapping.deleted = true);
-            }
-            object
-        };
-        self.touched.iter().map(object).collect()
+        let files = files.filter(|&(_, inode)| inode != 0);
+        let last: FxHashMap<_, _> = files.clone().collect();
+        files
+            .filter(|&(path, inode)| inode != last[path])
+            .map(|(path, inode)| (path.clone(), inode))
+            .collect()
     }
 
     fn add(&mut self, identity: Option<FileIdentity>, recorded: RecordedObject) -> FileId {
@@ -71,7 +80,8 @@ impl<'a> MappedFiles<'a> for Files<'_, 'a> {
         if mapped.is_anonymous() {
             return self.without_file(RecordedObject::UNMAPPED);
         }
-        let deleted = path != mapped.path;
+        let deleted = path != mapped.path
+            || matches!(mapped.identity, FileIdentity::Inode { inode, .. } if self.replaced.contains(&(path.into(), inode)));
         // perf gives a 32-bit process's vdso the ID of its own.
         let is_other_vdso =
             path == Path::new(RecordedObject::VDSO) && mapped.addresses.end <= 1 << 32;

@@ -21,6 +21,7 @@ use crate::input::InputError;
 
 const HEADER: usize = 8;
 const PIPE_HEADER: usize = 16;
+pub const ATTRIBUTES: u32 = 64;
 const TRACING_DATA: u32 = 66;
 const FINISHED_ROUND: u32 = 68;
 const AUXTRACE: u32 = 71;
@@ -69,6 +70,15 @@ impl<'b> Framing<'b> {
         let (records, tail) = (bytes.get(offset..).and_then(|rest| rest.split_at_checked(size)))
             .ok_or(InputError::Cut(WHAT, "its samples"))?;
         Ok(Self { bytes, layout, is_pipe: false, records, tail })
+    }
+
+    /// That of the first event. perf gives all the same.
+    pub fn read_format(&self) -> Option<u64> {
+        let attributes = match self.is_pipe {
+            true => self.stored().flatten().find(|record| record.kind == ATTRIBUTES)?.body,
+            false => self.bytes.get(self.layout.word(self.bytes, 24)? as usize..)?,
+        };
+        self.layout.word(attributes, 32)
     }
 
     /// As they are stored, so without those that are compressed.

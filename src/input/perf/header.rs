@@ -6,11 +6,10 @@ use std::io::Cursor;
 use linux_perf_data::{Feature, PerfFile, PerfFileReader};
 
 use super::WHAT;
-use super::framing::Framing;
+use super::framing::{ATTRIBUTES, Framing};
 use crate::bytes::Layout;
 use crate::input::InputError;
 
-const ATTRIBUTES: u32 = 64;
 const FEATURE: u32 = 80;
 const FEATURE_BITS: usize = 72;
 const MOST_FEATURE_BYTES: usize = 256 << 20;
@@ -71,6 +70,7 @@ fn check_feature(feature: Feature, section: &[u8], layout: Layout) -> Result<(),
     let holds_its_events = || {
         let (mut at, attributes) = (8, number(4)?);
         for _ in 0..number(0)? {
+            number(at + 4).filter(|&size| size == attributes && size % 8 == 0)?;
             let (ids, name) = (number(at + attributes)?, number(at + attributes + 4)?);
             at += attributes + 8 + name + 8 * ids;
         }

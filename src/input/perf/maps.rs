@@ -33,7 +33,7 @@ impl PerfMaps<'_> {
         let is_this_host =
             self.host.is_none_or(|host| gethostname().is_ok_and(|ours| ours == host));
         let text = if self.data.is_file() && beside.exists() && !is_shared {
-            perf_map::read(&beside, from, || None)
+            perf_map::read(&beside, from, || None).map(|text| [text, vec![b'\n']].concat())
         } else if is_this_host {
             perf_map::read(&perf_map::path_in(Path::new(TMP), pid), from, || {
                 Some(self.writer(started))

@@ -1,12 +1,14 @@
 //! The `perf.data` of `perf record`. Its records become events, and `capture` makes stacks of
 //! those as it does while soprof records.
 
+mod counters;
 mod events;
 mod files;
 mod framing;
 mod header;
 mod maps;
 mod order;
+mod samples;
 
 use std::cell::LazyCell;
 
@@ -15,15 +17,13 @@ use linux_perf_event_reader::RecordType;
 
 use super::{Context, InputError};
 use crate::bytes::Bytes;
-use crate::capture::{Collector, Event, EventKind, Weight};
-use crate::model::{
-    Clock, Finding, Profile, Recording, Sampler, Samples, Scope, Share, Source, Unit,
-};
+use crate::capture::Collector;
+use crate::model::{Clock, Finding, Recording, Sampler, Samples, Scope, Share, Source, Unit};
 use events::{PerfEvent, PerfEvents};
 use files::Files;
 use framing::{Framing, Item};
 use maps::PerfMaps;
-use order::Order;
+use samples::Taken;
 
 const WHAT: &str = "this perf.data";
 
@@ -39,40 +39,41 @@ struct Survey {
     end: u64,
 }
 
-/// The samples of the chosen event.
-#[derive(Default)]
-struct Taken {
-    samples: u64,
-    unreadable: u64,
-    sum: u64,
-    first_period: u64,
-    periods_differ: bool,
-}
-
 pub fn read(bytes: &Bytes, context: &Context) -> Result<Recording, InputError> {
     let framing = Framing::new(bytes)?;
     let header = header::read(&framing)?;
-    let events = PerfEvents::new(&header);
+    let events = PerfEvents::new(&header, &framing);
     let survey = LazyCell::new(|| survey(&framing, &events));
     let is_sampled = |&index: &usize| events.all.len() == 1 || survey.is_sampled[index];
     let sampled: Vec<_> = (0..events.all.len()).filter(is_sampled).collect();
     let chosen = choose(&events.all, &sampled, context.event)?;
     let event = &events.all[chosen];
 
-    let maps = PerfMaps {
-        data: context.path,
-        host: header.hostname().ok().flatten(),
-        end: &|| survey.end,
-        tried: Default::default(),
-        distrusted: None,
+    let end = || survey.end;
+    let collect = |replaced| {
+        let host = header.hostname().ok().flatten();
+        let maps = PerfMaps {
+            data: context.path,
+            host,
+            end: &end,
+            tried: Default::default(),
+            distrusted: None,
+        };
+        let mut collector = Collector::new(Files::new(context, &header, maps, replaced));
+        samples::collect(&framing, &events, chosen, &mut collector).map(|taken| (collector, taken))
     };
-    let mut collector = Collector::new(Files::new(context, &header, maps));
-    let taken = collect(&framing, &events, chosen, &mut collector)?;
+    let (mut collector, mut taken) = collect(Default::default())?;
+    // Stacks were unwound through those by the rules of the wrong build.
+    let replaced = collector.files.replaced();
+    if !replaced.is_empty() {
+        (collector, taken) = collect(replaced)?;
+    }
     let mut recording = recording_of(collector, event, &taken);
     recording.command = command(&header);
-    let others = sampled.iter().filter(|&&index| index != chosen);
-    let others: Vec<_> = others.map(|&index| events.all[index].full_name.clone()).collect();
-    if !others.is_empty() && context.event.is_none() {
+    let others = sampled.iter().filter(|&&index| index != chosen).map(|&index| &events.all[index]);
+    let others = others.filter(|other| context.event.is_none_or(|wanted| other.answers_to(wanted)));
+    let others: Vec<_> = others.map(|other| other.full_name.clone()).collect();
+    if !others.is_empty() && context.event != Some(&event.full_name) {
         recording.findings.push(Finding::OtherEvents { shown: event.full_name.clone(), others });
     }
     Ok(recording)
@@ -85,7 +86,15 @@ fn survey(framing: &Framing, events: &PerfEvents) -> Survey {
         if let Item::Record(record) = item
             && let Some((index, raw)) = events.place(record)
         {
-            survey.is_sampled[index] |= raw.record_type == RecordType::SAMPLE;
+            let is_sample = raw.record_type == RecordType::SAMPLE;
+            survey.is_sampled[index] |= is_sample;
+            if is_sample && events.has_counters(index) {
+                for (id, _) in
+                    events.counters(index, record.body).into_iter().flat_map(|at| at.values)
+                {
+                    survey.is_sampled[events.index_of(id)] = true;
+                }
+            }
             survey.end = survey.end.max(raw.timestamp().unwrap_or(0));
         }
     });
@@ -97,69 +106,20 @@ fn choose(all: &[PerfEvent], sampled: &[usize], wanted: Option<&str>) -> Result<
         let first = sampled.first().copied().or((!all.is_empty()).then_some(0));
         return first.ok_or_else(|| InputError::Damaged(WHAT, "it has no event".into()));
     };
-    // An event with terms is spelled `page-faults/period=1/`.
-    let has_name = |event: &PerfEvent| event.name.split('/').any(|part| part == wanted);
     let found = all.iter().position(|event| event.full_name == wanted);
+    let mut alike = sampled.iter().copied().chain(0..all.len());
     let names = || all.iter().map(|event| event.full_name.clone()).collect();
-    (found.or_else(|| all.iter().position(has_name)))
+    (found.or_else(|| alike.find(|&index| all[index].answers_to(wanted))))
         .ok_or_else(|| InputError::NoSuchEvent(wanted.into(), names()))
-}
-
-fn collect(
-    framing: &Framing,
-    events: &PerfEvents,
-    chosen: usize,
-    collector: &mut Collector<Files>,
-) -> Result<Taken, InputError> {
-    let (mut taken, mut order) = (Taken::default(), Order::default());
-    let mut take = |event: Event| collector.take(event);
-    framing.for_each(|item| {
-        let Item::Record(record) = item else { return order.end_round(&mut take) };
-        let Some((index, raw)) = events.place(record) else { return };
-        let is_sample = raw.record_type == RecordType::SAMPLE;
-        if is_sample && index != chosen {
-            return;
-        }
-        let Some(mut event) = events.all[index].records.event(&raw) else {
-            return taken.unreadable += u64::from(is_sample);
-        };
-        match &mut event.kind {
-            // A thread is sampled for a while after this, and its process must keep its maps.
-            EventKind::Exit => return,
-            EventKind::Chain(chain) => taken.add(&mut chain.ticks),
-            EventKind::Sample(snapshot) => {
-                if let Weight::Running { ticks, .. } = &mut snapshot.weight {
-                    taken.add(ticks);
-                }
-            }
-            _ => {}
-        }
-        order.add(event, &mut take);
-    })?;
-    order.finish(take);
-    if taken.unreadable > 0 || taken.sum > Profile::MAX_COUNT {
-        let cause = "some of its samples cannot be read, or weigh more than any real one";
-        return Err(InputError::Damaged(WHAT, cause.into()));
-    }
-    Ok(taken)
-}
-
-impl Taken {
-    /// Past the limit, samples lose their weight, so that no sum overflows before the file is refused.
-    fn add(&mut self, period: &mut u64) {
-        if self.samples == 0 {
-            self.first_period = *period;
-        }
-        self.periods_differ |= *period != self.first_period;
-        self.samples += 1;
-        self.sum = self.sum.saturating_add(*period);
-        *period = if self.sum > Profile::MAX_COUNT { 0 } else { *period };
-    }
 }
 
 fn recording_of(collector: Collector<Files>, event: &PerfEvent, taken: &Taken) -> Recording {
     let common = if taken.periods_differ { 1 } else { taken.first_period.max(1) };
-    let period = event.fixed_period.unwrap_or(common) as f64;
+    let period = event.fixed_period.unwrap_or(if taken.samples == 0 {
+        event.usual_period.max(1)
+    } else {
+        common
+    }) as f64;
     let mut recording = Recording::of_stacks(Source::Perf, period / 1e9, Scope::Everything);
     if !event.is_time {
         recording.seconds_per_sample = 0.0;
@@ -180,7 +140,11 @@ fn recording_of(collector: Collector<Files>, event: &PerfEvent, taken: &Taken) -
     recording.samples = Samples { stacks: collector.tally.stacks, list };
     recording.samples.divide(common);
     recording.names = collector.generated.names;
-    let share = Share { samples: collector.gap_samples / common, total: taken.sum / common };
+    let share = Share {
+        samples: collector.gap_samples / common,
+        total: taken.sum / common,
+        is_weighed: taken.periods_differ,
+    };
     recording.findings.extend(match event.has_callers {
         true => (share.samples > 0).then_some(Finding::LostCallers { share }),
         false => Some(Finding::NoCallers),

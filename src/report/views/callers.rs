@@ -99,15 +99,21 @@ fn scripts(page: &mut Page, function: &Function) -> io::Result<()> {
     }
     let mut totals = Vec::from_iter(totals);
     totals.sort_by_key(|&(_, samples)| Reverse(samples));
-    let row = |&(id, samples): &(FunctionId, u64)| Row {
+    let rest = totals.split_off(totals.len().min(MOST_ROWS));
+    let row = |(id, samples): (FunctionId, u64)| Row {
         name: profile.functions[id].label().into(),
         remark: printable(base_name(profile.functions[id].file.as_deref().unwrap_or(""))).into(),
         ..figures(page, samples as f64, None)
     };
-    match &totals.iter().take(MOST_ROWS).map(row).collect::<Vec<_>>()[..] {
-        [] => Ok(()),
-        rows => table::write(page, &["total", &page.time_heading(), "count", "under", "in"], rows),
+    let mut rows = Vec::from_iter(totals.into_iter().map(row));
+    if !rest.is_empty() {
+        let samples = rest.iter().map(|&(_, samples)| samples as f64).sum();
+        rows.push(Row { name: format!("{} more", rest.len()), ..figures(page, samples, None) });
     }
+    if rows.is_empty() {
+        return Ok(());
+    }
+    table::write(page, &["total", &page.time_heading(), "count", "under", "in"], &rows)
 }
 
 fn figures(page: &Page, samples: f64, count: Option<u64>) -> Row {

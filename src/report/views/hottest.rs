@@ -16,6 +16,7 @@ type Beneath = (Option<usize>, Option<FunctionId>);
 struct Group {
     members: BTreeSet<FunctionId>,
     own: u64,
+    waiting: u64,
     total: u64,
 }
 
@@ -67,6 +68,7 @@ fn groups(profile: &Profile) -> BTreeMap<Beneath, Group> {
             .for_each(|beneath| groups.entry(beneath).or_default().total += stack.samples);
         if let Some(group) = last.and_then(|beneath| groups.get_mut(&beneath)) {
             group.own += stack.samples;
+            group.waiting += if stack.waiting { stack.samples } else { 0 };
             group.members.insert(stack.frames[0]);
         }
     }
@@ -109,7 +111,11 @@ fn of_group(page: &Page, (object, named): Beneath, group: &Group) -> Row {
     let lead =
         format!("{} unnamed{}", group.members.len(), if named.is_some() { " under " } else { "" });
     Row {
-        figures: vec![page.share(group.own as f64), String::new(), page.share(group.total as f64)],
+        figures: vec![
+            page.share(group.own as f64),
+            if group.waiting > 0 { page.share(group.waiting as f64) } else { String::new() },
+            page.share(group.total as f64),
+        ],
         lead,
         name: named.map(|id| profile.functions[id].label().into()).unwrap_or_default(),
         remark: printable(object.map_or("", |at| base_name(&profile.objects[at].path))).into(),

@@ -77,7 +77,8 @@ fn facts(page: &Page) -> Vec<String> {
         (_, Source::Gmon) => "-pg",
         (_, Source::Gperftools) => "gperftools",
         (_, Source::Pprof) => "a pprof recorder",
-        _ => "soprof",
+        (_, Source::Perf) => "perf",
+        (_, Source::Stacks | Source::Run | Source::Folded) => "soprof",
     };
     let scope = match (profile.source, profile.objects.first()) {
         (Source::LdProfile | Source::Gmon, Some(object)) => {
@@ -194,8 +195,10 @@ fn shown_notes<'p>(profile: &'p Profile, screen: &Screen) -> (Vec<String>, Vec<&
         let message = is_about_names.then(|| unnamed_code(profile, screen)).flatten();
         let text = format!("Note ({}): {}", note.kind, message.as_ref().unwrap_or(&note.message));
         let mut more = wrap(&printable(&text), screen.width);
-        if lines.is_empty() {
-            more.truncate(MOST_NOTE_LINES);
+        if lines.is_empty() && !note.minor && more.len() > MOST_NOTE_LINES {
+            more.truncate(MOST_NOTE_LINES - 1);
+            more.push("  …".into());
+            left_out.push(note);
         }
         if note.minor || lines.len() + more.len() > MOST_NOTE_LINES {
             left_out.push(note);
@@ -234,7 +237,7 @@ fn unnamed_code(profile: &Profile, screen: &Screen) -> Option<String> {
 }
 
 fn next_commands(page: &Page) -> Vec<String> {
-    let Screen { inputs, width, .. } = page.screen;
+    let (inputs, width) = (printable(&page.screen.inputs), &page.screen.width);
     let is_named = |at: &&Function| hottest::is_named(at) && at.self_samples > 0;
     let hottest = page.profile.functions.iter().find(is_named).and_then(|function| {
         let name =
@@ -252,11 +255,16 @@ fn next_commands(page: &Page) -> Vec<String> {
         (format!("soprof annotate{inputs}"), "the hot lines"),
         (format!("soprof -o report.html{inputs}"), "in a browser"),
     ];
+    let has_lines = page.profile.source != Source::Folded;
+    let commands = commands
+        .into_iter()
+        .filter(|(command, _)| has_lines || !command.starts_with("soprof annotate"));
+    let commands = Vec::from_iter(commands);
     let column = commands.iter().map(|(command, _)| command.chars().count()).max().unwrap_or(0);
     let line = |(command, purpose): (String, &str)| match column + 20 <= *width {
         true => format!("  {command:column$}  # {purpose}"),
         false => format!("  {command}"),
     };
-    let lines = ["Next:".into()].into_iter().chain(commands.map(line));
+    let lines = ["Next:".into()].into_iter().chain(commands.into_iter().map(line));
     lines.filter(|_| !page.profile.functions.is_empty()).collect()
 }

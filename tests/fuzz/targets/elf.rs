@@ -10,8 +10,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         Some([3, 0]) => "i686",
         Some([183, 0]) => "aarch64",
         Some([40, 0]) => "armhf",
-        Some([0, 22]) => "s390x",
-        _ => "ppc64",
+        _ => "s390x",
     };
     let profile = sample(&format!("{machine}/libsample.so.profile"));
     if seed(data).is_multiple_of(2) && report(&[library.clone(), profile], seed(data)) {

@@ -31,7 +31,10 @@ fn replace(path: &Path, content: impl FnOnce(&mut File) -> io::Result<()>) -> io
         .permissions(Permissions::from_mode(0o666))
         .tempfile_in(target.with_file_name(""))
         // Its message would name the draft, which means nothing to the user.
-        .map_err(|error| io::Error::from(error.kind()))?;
+        .map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => io::Error::new(error.kind(), "there is no such folder"),
+            kind => kind.into(),
+        })?;
     if let Some(existing) = existing {
         draft.as_file().set_permissions(existing.permissions())?;
     }

@@ -70,7 +70,7 @@ fn make_stacks(functions: usize) {
     let (name, library) = (format!("stacks{functions}"), format!("$PWD/libdebug{functions}.so"));
     make(
         &format!("libdebug{functions}.so"),
-        &format!("cc -g -fPIC -shared tree{functions}.c -o {library}"),
+        &format!("cc -g -Wl,--build-id -fPIC -shared tree{functions}.c -o {library}"),
     );
     let library = shell(&format!("echo {library}"));
     let mut starts = vec![0; functions];
@@ -92,10 +92,11 @@ fn make_stacks(functions: usize) {
         );
         words.extend([samples, frames.len() as u64].into_iter().chain(frames));
     }
+    let id = shell(&format!("readelf -n {library} | sed -n 's/.*Build ID: //p'"));
     let manifest = format!(
         r#"{{"format": "soprof-recording", "version": 1, "mode": "stacks", "data": "stacks.gz",
         "frequency": 1000, "kernel": true, "lost_samples": 0, "cut_samples": 0, "command": ["tree"],
-        "cpu": {{"user": 0, "system": 0}}, "objects": [{{"path": "{library}"}}]}}"#
+        "cpu": {{"user": 0, "system": 0}}, "objects": [{{"path": "{library}", "build_id": "{id}"}}]}}"#
     );
     let maps = format!("0-10000000 r-xp 0 0:0 0 {library}\n");
     let words = words.into_iter().chain([0, 1, 0]).flat_map(u64::to_le_bytes);

@@ -1,6 +1,6 @@
 //! The merge phase: adds recordings up as they are read.
 
-use std::mem::take;
+use std::mem::{discriminant, take};
 use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
@@ -113,7 +113,10 @@ impl Merger {
     fn add_finding(&mut self, path: &Path, finding: Finding) {
         let file = path.display().to_string();
         match self.findings.iter_mut().find(|(known, _)| known.kind() == finding.kind()) {
-            Some((_, files)) => files.push(file),
+            // Of one kind there is one note, and it must be true of each file that it names.
+            Some((known, files)) => {
+                files.extend((discriminant(known) == discriminant(&finding)).then_some(file))
+            }
             None => self.findings.push((finding, vec![file])),
         }
     }

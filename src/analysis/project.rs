@@ -108,6 +108,7 @@ pub fn project(mut aggregated: Aggregated, objects: &[Located], options: &Option
         notes: worded(findings, &new_ids),
         stacks,
         call_sites,
+        is_from_report: evidence.is_from_report,
         timeline,
         threads,
         processes: by_process.totals,

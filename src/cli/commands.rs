@@ -132,15 +132,17 @@ pub fn annotate(args: AnnotateArgs, console: &Console) -> Result<u8> {
     let output = Output::new(path, &request.inputs)?.only(&[Format::Text])?;
     let profile = load::load(&request, console)?;
     console.end_progress();
-    if profile.functions.iter().all(|function| function.listing.is_none()) {
+    if !profile.can_be_annotated()
+        || profile.functions.iter().all(|function| function.listing.is_none())
+    {
         console.notes(&profile.notes);
         let cause = match args.function {
             Some(pattern) => format!("no function that ran matches `{pattern}`"),
             None => "no function has samples at a known address".into(),
         };
         return Err(Error::new(format!("nothing to annotate: {cause}")).advise(
-            "`soprof -p` lists the functions, and --inlines adds inlined ones. A JSON report has \
-             no code.",
+            "`soprof -p` lists the functions, and --inlines adds inlined ones. JSON reports and \
+             folded stacks have no code.",
         ));
     }
     let sources = profile

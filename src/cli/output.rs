@@ -75,7 +75,10 @@ impl Output {
                 path,
                 "this command cannot write the format that the name suggests",
             )
-            .advise("Give -o a name that ends in .txt.")),
+            .advise(match formats {
+                [_] => "Give -o a name that ends in .txt.",
+                _ => "Give -o a name that ends in .txt, .json, .html or .svg.",
+            })),
             None => Ok(self),
         }
     }

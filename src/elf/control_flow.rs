@@ -120,8 +120,18 @@ impl<'r, 'a> ControlFlow<'r, 'a> {
         references: &References,
         entry: u64,
     ) -> impl Iterator<Item = Candidate> {
+        let calls = references.calls_to(entry);
+        let calls = calls.map(move |site| Candidate { site, target: Target::Direct(entry) });
+        calls.chain(self.jump_candidates_for(references, entry))
+    }
+
+    pub fn jump_candidates_for(
+        &self,
+        references: &References,
+        entry: u64,
+    ) -> impl Iterator<Item = Candidate> {
         let near = self.binary.machine_code().map(|machine| machine.short_jump_sites(entry));
-        let sites = references.branches_to(entry).chain(near.into_iter().flatten());
+        let sites = references.jumps_to(entry).chain(near.into_iter().flatten());
         sites.map(move |site| Candidate { site, target: Target::Direct(entry) })
     }
 

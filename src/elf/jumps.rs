@@ -34,7 +34,7 @@ impl<'c, 'r, 'a> Jumps<'c, 'r, 'a> {
         for stub in control_flow.binary.code_map().stubs().filter(|stub| !stub.is_eager) {
             let Some(function) = stub.relocation.target else { continue };
             let target = Target::Direct(stub.start);
-            let sites = references.branches_to(stub.start);
+            let sites = references.jumps_to(stub.start);
             let jumpers = jumps.confirm(sites.map(|site| Candidate { site, target }));
             if !jumpers.is_empty() {
                 jumps.into_stubs.entry(function).or_default().extend(jumpers);
@@ -50,7 +50,7 @@ impl<'c, 'r, 'a> Jumps<'c, 'r, 'a> {
 
     /// The other functions that jump straight to `function`.
     pub fn straight_to(&self, function: Code) -> Vec<Code> {
-        let candidates = self.control_flow.candidates_for(self.references, function.start);
+        let candidates = self.control_flow.jump_candidates_for(self.references, function.start);
         let mut jumpers = self.confirm(candidates);
         jumpers.retain(|&jumper| jumper != function);
         jumpers
@@ -61,8 +61,7 @@ impl<'c, 'r, 'a> Jumps<'c, 'r, 'a> {
         let binary = self.control_flow.binary;
         let mut jumpers = Vec::new();
         for candidate in candidates {
-            if binary.machine_code().is_some_and(|code| !code.looks_like_call(candidate.site))
-                && let Some(part) = binary.code_map().at(candidate.site)
+            if let Some(part) = binary.code_map().at(candidate.site)
                 && self.control_flow.confirms(part, candidate)
             {
                 jumpers.push(self.control_flow.owner(part));

@@ -63,12 +63,6 @@ impl<'b, 'a> MachineCode<'b, 'a> {
         (self.isa == Isa::X86_64 && !instruction.is_invalid()).then_some(instruction)
     }
 
-    /// Whether the branch that a scan found at `site` is a direct call, if it is one at all.
-    pub fn looks_like_call(self, site: u64) -> bool {
-        let length = if self.isa == Isa::Aarch64 { 4 } else { 5 };
-        self.apparent_call(site.saturating_add(length)).is_some()
-    }
-
     /// Bytes near `target` that may be the opcode of an x86 short jump to it.
     pub fn short_jump_sites(self, target: u64) -> impl Iterator<Item = u64> {
         let start = target.saturating_sub(129).max(self.file.code_range().start);

@@ -110,7 +110,16 @@ fn cpp(stem: &str, with_parameters: bool) -> Option<String> {
         return None;
     }
     let limits = ParseOptions::default().recursion_limit(MAX_NESTING);
-    let symbol = cpp_demangle::Symbol::new_with_options(stem, &limits).ok()?;
+    let parse = |text| cpp_demangle::Symbol::new_with_options(text, &limits).ok();
+    // The demangler fails on g++'s `enable_if` in a return type. A template's name ends before that.
+    let name_alone = || {
+        let end = stem.find("Xsr").filter(|_| !with_parameters)?;
+        stem[..end]
+            .match_indices('E')
+            .take(MAX_NESTING as usize)
+            .find_map(|(at, _)| parse(&stem[..=at]))
+    };
+    let symbol = parse(stem).or_else(name_alone)?;
     let options = DemangleOptions::new().recursion_limit(MAX_NESTING).no_return_type();
     let options = if with_parameters { options } else { options.no_params() };
     let mut name = Bounded(String::new());
@@ -176,6 +185,9 @@ mod tests {
         let with_suffix = format!("{shim}.llvm.7");
         assert_eq!((parts(&shim).stem, parts(&with_suffix).stem), (&*shim, &*shim));
         assert_eq!(demangle(&shim, false), "core::call_once::{{vtable.shim}}");
+        let equals = "_ZSteqIcEN9__gnu_cxx11__enable_ifIXsrSt9__is_charIT_E7__valueEbE6__typeERKNSt7\
+                      __cxx1112basic_stringIS3_St11char_traitsIS3_ESaIS3_EEESE_";
+        assert_eq!(demangle(equals, false), "std::operator==<char>");
         assert_eq!(demangle("_Zx", false), "_Zx");
     }
 

@@ -10,6 +10,8 @@ use super::instructions::Isa;
 use crate::heap::reserve_large;
 
 const END: u32 = u32::MAX;
+/// More would not fit in a processor's cache.
+const MOST_BUCKETS: usize = 1 << 17;
 
 #[derive(Clone, Copy)]
 struct Reference {
@@ -22,24 +24,22 @@ struct Reference {
 /// References in the order that they were found, and hashed by target. Addresses are kept as
 /// 32-bit offsets into the image, because a large library has millions.
 pub(super) struct Table {
-    image: Range<u64>,
+    /// Where offsets count from.
+    base: u64,
+    /// The targets that are kept.
+    wanted: Range<u64>,
     references: Vec<Reference>,
     heads: Vec<u32>,
     linked: usize,
 }
 
 impl Table {
-    pub(super) fn new(image: &Range<u64>, expected: usize) -> Self {
-        let image = image.start..image.end.min(image.start.saturating_add(END.into()));
-        let heads = vec![END; (expected / 16).next_power_of_two()];
+    pub(super) fn new(base: u64, wanted: Range<u64>, expected: usize) -> Self {
+        let wanted = wanted.start.max(base)..wanted.end.min(base.saturating_add(END.into()));
+        let heads = vec![END; (expected / 2).min(MOST_BUCKETS).next_power_of_two()];
         let mut references = Vec::new();
         reserve_large(&mut references, expected);
-        Self { image, references, heads, linked: 0 }
-    }
-
-    #[inline]
-    fn offset(&self, address: u64) -> Option<u32> {
-        self.image.contains(&address).then(|| (address - self.image.start) as u32)
+        Self { base, wanted, references, heads, linked: 0 }
     }
 
     #[inline]
@@ -49,8 +49,9 @@ impl Table {
 
     #[inline]
     pub(super) fn add(&mut self, target: u64, site: u64) {
-        if let Some(target) = self.offset(target) {
-            let site = site.wrapping_sub(self.image.start) as u32;
+        if self.wanted.contains(&target) {
+            let [target, site] =
+                [target, site].map(|address| address.wrapping_sub(self.base) as u32);
             self.references.push(Reference { target, site, next: END });
         }
     }
@@ -64,11 +65,11 @@ impl Table {
     }
 
     fn address(&self, offset: u32) -> u64 {
-        self.image.start.wrapping_add(offset.into())
+        self.base.wrapping_add(offset.into())
     }
 
     fn sites(&self, target: u64) -> impl Iterator<Item = u64> {
-        let target = self.offset(target);
+        let target = self.wanted.contains(&target).then(|| (target - self.base) as u32);
         let head =
             target.and_then(|target| self.references.get(self.heads[self.bucket(target)] as usize));
         std::iter::successors(head, |reference| self.references.get(reference.next as usize))
@@ -86,13 +87,14 @@ impl Table {
     }
 }
 
-/// What one thread found.
-pub(super) struct Tables {
-    /// Calls and jumps, by where they go or by the slot that they go through.
-    pub branches: Table,
-    /// Instructions that form a code address, and words that hold one.
-    pub pointers: Table,
-}
+/// What one thread found, by the three constants below.
+pub(super) type Tables = [Table; 3];
+/// Direct calls. They have a table of their own, so that a search for tail calls never meets them.
+pub(super) const CALLS: usize = 0;
+/// Jumps by where they go, and all that goes through a slot by the slot.
+pub(super) const JUMPS: usize = 1;
+/// Instructions that form a code address, and words that hold one.
+pub(super) const POINTERS: usize = 2;
 
 pub struct References {
     pub(super) by_thread: Vec<Tables>,
@@ -100,19 +102,29 @@ pub struct References {
 }
 
 impl References {
-    /// Bytes of what may be branches to `target`.
-    pub fn branches_to(&self, target: u64) -> impl Iterator<Item = u64> {
-        self.by_thread.iter().flat_map(move |tables| tables.branches.sites(target))
+    fn sites(&self, kind: usize, target: u64) -> impl Iterator<Item = u64> {
+        self.by_thread.iter().flat_map(move |tables| tables[kind].sites(target))
+    }
+
+    /// Bytes of what may be direct calls to `target`.
+    pub fn calls_to(&self, target: u64) -> impl Iterator<Item = u64> {
+        self.sites(CALLS, target)
+    }
+
+    /// Bytes of what may be jumps to `target`.
+    pub fn jumps_to(&self, target: u64) -> impl Iterator<Item = u64> {
+        self.sites(JUMPS, target)
     }
 
     /// Bytes of what may be branches in `range`, each with its target or slot.
     pub fn branches_in(&self, range: Range<u64>) -> impl Iterator<Item = (u64, u64)> {
-        self.by_thread.iter().flat_map(move |tables| tables.branches.within(range.clone()))
+        let tables = self.by_thread.iter().flat_map(|tables| &tables[CALLS..=JUMPS]);
+        tables.flat_map(move |table| table.within(range.clone()))
     }
 
     /// The instructions and data words that make `target` a value.
     pub fn pointers_to(&self, target: u64) -> impl Iterator<Item = u64> {
-        self.by_thread.iter().flat_map(move |tables| tables.pointers.sites(target))
+        self.sites(POINTERS, target)
     }
 
     /// Whether a pointer to `entry` may exist: code forms its address, or a relocation names it.

@@ -11,16 +11,16 @@ use wide::u8x16;
 use super::file::ElfFile;
 use super::instructions::{self, Addressing, Isa, Target, Transfer};
 use super::plt::got_base;
-use super::references::{References, Table, Tables, page_key};
+use super::references::{CALLS, JUMPS, POINTERS, References, Table, Tables, page_key};
 use super::unwind::offset_from;
 use crate::bytes::Bytes;
 
 /// Code is scanned, and its pages let go, in pieces of this size.
 const PIECE: u64 = 1 << 20;
 const LANES: usize = 64;
-/// Compiled code has about one call or long jump in this many bytes.
-const BYTES_PER_BRANCH: usize = 24;
-const BYTES_PER_POINTER: usize = 128;
+/// Compiled code has about one call, and one long jump, in this many bytes.
+const BYTES_PER_BRANCH: usize = 64;
+const BYTES_PER_POINTER: usize = 256;
 /// For less code than this, starting a thread costs more than it saves.
 const WORTH_A_THREAD: usize = 2 << 20;
 
@@ -105,16 +105,19 @@ impl<'f, 'a> Scan<'f, 'a> {
             .take_while(|&task| task <= self.pieces.len())
             .peekable();
         tasks.peek()?;
-        let table = |bytes_for_each| Table::new(&self.image, self.code_bytes() / bytes_for_each);
-        let mut found =
-            Tables { branches: table(BYTES_PER_BRANCH), pointers: table(BYTES_PER_POINTER) };
+        let table = |wanted, bytes_for_each| {
+            Table::new(self.image.start, wanted, self.code_bytes() / bytes_for_each)
+        };
+        let branches = || table(self.image.clone(), BYTES_PER_BRANCH);
+        // AArch64 forms the address of a function from that of its page.
+        let pages = self.code.start & !0xfff..self.code.end;
+        let mut found = [branches(), branches(), table(pages, BYTES_PER_POINTER)];
         for task in tasks {
             match task.checked_sub(1) {
                 Some(index) => self.scan_code(&self.pieces[index], &mut found),
-                None => self.scan_data(&mut found.pointers),
+                None => self.scan_data(&mut found[POINTERS]),
             }
-            found.branches.link();
-            found.pointers.link();
+            found.iter_mut().for_each(Table::link);
         }
         Some(found)
     }
@@ -125,7 +128,7 @@ impl<'f, 'a> Scan<'f, 'a> {
             Isa::X86_64 => self.scan_x86(piece, found),
             Isa::I386 => {
                 self.scan_x86(piece, found);
-                self.scan_got_offsets(piece, &mut found.pointers);
+                self.scan_got_offsets(piece, &mut found[POINTERS]);
             }
         }
         if self.code_bytes() > 4 * PIECE as usize {
@@ -133,26 +136,16 @@ impl<'f, 'a> Scan<'f, 'a> {
         }
     }
 
-    fn add_pointer(&self, pointers: &mut Table, target: u64, site: u64) {
-        if self.code.contains(&target) {
-            pointers.add(target, site);
-        }
-    }
-
     fn scan_aarch64(&self, piece: &Range<u64>, found: &mut Tables) {
         for (address, word) in instructions::words(self.file.bytes_in(piece.clone()), piece.start) {
-            if let Transfer::Call(Target::Direct(target)) | Transfer::Jump(Target::Direct(target)) =
-                instructions::aarch64_transfer(word, address)
-            {
-                found.branches.add(target, address);
+            match instructions::aarch64_transfer(word, address) {
+                Transfer::Call(Target::Direct(target)) => found[CALLS].add(target, address),
+                Transfer::Jump(Target::Direct(target)) => found[JUMPS].add(target, address),
+                _ => {}
             }
             match instructions::aarch64_addressing(word, address) {
-                Some(Addressing::Whole(target)) => {
-                    self.add_pointer(&mut found.pointers, target, address)
-                }
-                Some(Addressing::Page(page)) if page < self.code.end => {
-                    found.pointers.add(page_key(page), address)
-                }
+                Some(Addressing::Whole(target)) => found[POINTERS].add(target, address),
+                Some(Addressing::Page(page)) => found[POINTERS].add(page_key(page), address),
                 _ => {}
             }
         }
@@ -184,9 +177,9 @@ impl<'f, 'a> Scan<'f, 'a> {
                 let site = piece.start + (base + lane) as u64;
                 let target = offset_from(site.wrapping_add(5), u32::from_le_bytes(operand));
                 if window[lane] == 0x8d && window[lane + 1] & 0xc7 == 0x05 {
-                    self.add_pointer(&mut found.pointers, target, site);
+                    found[POINTERS].add(target, site);
                 } else {
-                    found.branches.add(target, site);
+                    found[if window[lane + 1] == 0xe8 { CALLS } else { JUMPS }].add(target, site);
                 }
             }
         }
@@ -201,26 +194,23 @@ impl<'f, 'a> Scan<'f, 'a> {
                 && let Some(offset) =
                     self.file.layout.u32(bytes, at + 2 + usize::from(mode & 7 == 4))
             {
-                self.add_pointer(pointers, offset_from(got, offset), piece.start);
+                pointers.add(offset_from(got, offset), piece.start);
             }
         }
     }
 
     fn scan_data(&self, pointers: &mut Table) {
         let file = self.file;
-        for relocation in file.data_relocations(true) {
-            if let Some(target) = relocation.target {
-                self.add_pointer(pointers, target, relocation.slot);
-            }
-        }
+        let targets = file.data_relocations(true).filter_map(|at| Some((at.target?, at.slot)));
+        targets.for_each(|(target, slot)| pointers.add(target, slot));
         let entries =
             [Some(file.header.e_entry), file.dynamic.get(DT_INIT), file.dynamic.get(DT_FINI)];
-        entries.into_iter().flatten().for_each(|entry| self.add_pointer(pointers, entry, entry));
+        entries.into_iter().flatten().for_each(|entry| pointers.add(entry, entry));
         // At a fixed address a pointer needs no relocation: any four bytes could be one.
         for load in file.loads().take(16).filter(|_| file.has_fixed_addresses()) {
             let bytes = file.bytes_from(load.p_vaddr).unwrap_or_default();
             for value in (0..bytes.len()).map_while(|at| file.layout.u32(bytes, at)) {
-                self.add_pointer(pointers, value.into(), value.into());
+                pointers.add(value.into(), value.into());
             }
         }
     }

@@ -151,10 +151,18 @@ impl<'p> Reader<'p> {
     ) -> Result<NamedPlace, InputError> {
         let number = |line: i64| u32::try_from(line).ok().filter(|&line| line > 0);
         let text = |index| Ok(Some(self.string(index)?.to_owned()).filter(|at| !at.is_empty()));
+        // From a symbol it gets the same names as in a recording, so that `diff` can match the two.
+        let is_mangled = |symbol: &String| symbol.starts_with("_Z") || symbol.starts_with("_R");
+        let symbol = text(function.system_name)?;
         Ok(NamedPlace {
             object,
             kind: FunctionKind::Inlined,
-            name: text(function.name)?.or(text(function.system_name)?).unwrap_or_default(),
+            name: symbol
+                .clone()
+                .filter(is_mangled)
+                .or(text(function.name)?)
+                .or(symbol)
+                .unwrap_or_default(),
             file: text(function.filename)?,
             first_line: number(function.start_line),
             line: number(line),
@@ -240,9 +248,18 @@ impl<'p> Reader<'p> {
         }
         if period.is_none() && name != "samples" {
             let counts = self.types()?.iter().position(|&name| name == "samples");
-            let count = |sample: &proto::Sample| match counts {
-                Some(counts) => sample.value.get(counts).map_or(0, |&count| count.max(0) as u64),
-                None => (sample.value[column] > 0).into(),
+            let period_unit = profile.period_type.as_ref().map(|at| at.unit);
+            let stated =
+                Some(profile.period).filter(|&at| at > 0 && period_unit == Some(kind.unit));
+            // Without their number, it is guessed, since `diff` must not take a record for one sample.
+            let count = |sample: &proto::Sample| match (counts, sample.value[column] as u64) {
+                (Some(counts), _) => {
+                    sample.value.get(counts).map_or(0, |&count| count.max(0) as u64)
+                }
+                (None, value) if unit == "count" => value,
+                (None, value) => {
+                    stated.map_or(value.min(1), |period| value.div_ceil(period as u64))
+                }
             };
             let all = profile.sample.iter().map(count).fold(0, u64::saturating_add);
             recording.recorded_samples = Some(all);

@@ -61,6 +61,9 @@ pub struct Profile {
     /// With lines and stacks, sorted by caller and callee.
     #[serde(skip)]
     pub(crate) call_sites: Vec<CallSite>,
+    /// Whether it was made from saved reports, which hold no code.
+    #[serde(skip)]
+    pub(crate) is_from_report: bool,
     #[serde(skip)]
     pub(crate) timeline: Option<Box<Timeline>>,
     /// Where the recorder tells them apart. Most samples first.
@@ -72,6 +75,10 @@ pub struct Profile {
 }
 
 impl Profile {
+    pub(crate) fn can_be_annotated(&self) -> bool {
+        !self.is_from_report && self.source != Source::Folded
+    }
+
     /// The most samples or calls that a profile may hold: an `f64` counts exactly up to here.
     pub(crate) const MAX_COUNT: u64 = 1 << 53;
 

@@ -32,8 +32,10 @@ fn write_function(
     listing: &Listing,
 ) -> io::Result<()> {
     let is_counted = profile.source == Source::Run && function.calls_exact;
-    let called =
-        function.calls.filter(|_| is_counted).map(|calls| calls + function.recursive_calls);
+    let called = function
+        .calls
+        .filter(|_| is_counted)
+        .map(|calls| calls.saturating_add(function.recursive_calls));
     let called = called.map(|calls| format!(", {}", count(calls, "call"))).unwrap_or_default();
     let own = function.self_samples as f64;
     let object =

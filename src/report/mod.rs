@@ -32,7 +32,7 @@ pub use units::Scale;
 
 use crate::english::count;
 use crate::escape::{printable, shell_command};
-use crate::model::{Inclusive, Object, Profile};
+use crate::model::{Inclusive, NoteKind, Object, Profile, Source};
 use crate::paths::base_name;
 
 /// A kind of report.
@@ -173,6 +173,11 @@ pub fn how_totals_are_known(profile: &Profile) -> &'static str {
             "Stacks and total times are estimated from call counts, as if all calls to a function \
              cost the same."
         }
+        Inclusive::Measured
+            if profile.notes.iter().any(|note| note.kind == NoteKind::LostCallers.name()) =>
+        {
+            "Totals are measured from stacks, as far as callers were recorded."
+        }
         Inclusive::Measured if profile.unit.is_some() => "Totals are measured from stacks.",
         Inclusive::Measured => "Total times are measured from sampled stacks.",
     }
@@ -191,7 +196,14 @@ fn samples_by_object(profile: &Profile) -> impl Iterator<Item = (&Object, u64)> 
 
 /// What was profiled: the command, or else the first object.
 fn title(profile: &Profile) -> String {
-    match (&profile.command, profile.objects.first()) {
+    // An import's first object is no more its subject than any other.
+    let object = match profile.source {
+        Source::Perf | Source::Pprof => {
+            samples_by_object(profile).max_by_key(|&(_, samples)| samples).map(|(object, _)| object)
+        }
+        _ => profile.objects.first(),
+    };
+    match (&profile.command, object) {
         (Some(words), _) if !words.is_empty() => shell_command(words),
         (_, Some(object)) => base_name(&object.path).to_owned(),
         _ => "profile".to_owned(),

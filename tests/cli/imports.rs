@@ -40,6 +40,11 @@ fn gos_profiles_have_the_figures_that_pprof_shows() {
     // Go's collector may start within `hoard`, and take a little more.
     near(bytes.own("main.hoard") as f64 / 65536.0, 100.0, 1.0);
     near(dir.report("--event alloc_objects heap.pb.gz").own("main.hoard") as f64, 120.0, 20.0);
+    dir.sh("soprof --event alloc_space heap.pb.gz heap.pb.gz -o doubled.json");
+    assert_eq!(
+        dir.run("soprof diff --event alloc_space --fail-above 5 heap.pb.gz doubled.json").status,
+        3
+    );
     has(dir.report("heap.pb.gz").note("other-events"), &["inuse_space", "alloc_objects"]);
 }
 
@@ -127,4 +132,17 @@ fn damaged_and_cut_files_say_so() {
     dir.fails("head -c -40 p.pb >cut; soprof cut", &["pprof profile is cut short"]);
     dir.fails("head -c -40 p.pb.gz >cut; soprof cut", &["cut"]);
     dir.fails("soprof --event bytes p.pb", &["no event or sample type `bytes`", "cpu"]);
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn a_recording_matches_its_own_export_in_a_diff() {
+    let dir = Dir::by_clock("g++ -O2 -g $T/templates.cpp", "$T/driver.c");
+    dir.sh("soprof run --no-count -- ./prog; soprof -o out.pb.gz");
+    let diff: serde_json::Value =
+        serde_json::from_str(&dir.sh("soprof diff --format json out.pb.gz soprof.data")).unwrap();
+    let rows = diff["functions"].as_array().unwrap();
+    let ours: Vec<_> =
+        rows.iter().filter(|row| row["name"].as_str().unwrap().starts_with("geo::")).collect();
+    assert!(ours.len() == 3 && ours.iter().all(|row| row["status"] == "both"), "{ours:?}");
 }

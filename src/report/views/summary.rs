@@ -115,11 +115,11 @@ fn facts(page: &Page) -> Vec<String> {
     let counted: Vec<_> = counted.map(|object| base_name(&object.path)).collect();
     if profile.source == Source::Run && !counted.is_empty() {
         let overhead = sum(|at| (at.kind == FunctionKind::Overhead).then_some(at.self_samples));
-        first += &format!(
-            " Counting calls in {} took {}.",
-            list(counted.iter(), 2),
-            page.share(overhead)
-        );
+        let libraries = list(counted.iter(), 2);
+        first += &match profile.omitted_samples {
+            0 => format!(" Counting calls in {libraries} took {}.", page.share(overhead)),
+            _ => format!(" Calls in {libraries} were counted."),
+        };
     }
     if profile.inclusive == Inclusive::Estimated {
         first += " Times with ~ are estimated from call counts.";
@@ -242,7 +242,10 @@ fn next_commands(page: &Page) -> Vec<String> {
     let hottest = page.profile.functions.iter().find(is_named).and_then(|function| {
         let name =
             if function.name.len() <= 30 { &function.name } else { function.symbol.as_ref()? };
-        Some(shell_word(format!("^{}$", regex::escape(&printable(name)))))
+        Some(shell_word(format!(
+            "^{}$",
+            printable(name).replace(|c| r"\.+*?()|[]{}^$".contains(c), ".")
+        )))
     });
     let callers = |focus: &str| format!("soprof --format callers{focus}{inputs}");
     let focused = hottest.map(|pattern| callers(&format!(" --focus {pattern}")));
@@ -255,7 +258,7 @@ fn next_commands(page: &Page) -> Vec<String> {
         (format!("soprof annotate{inputs}"), "the hot lines"),
         (format!("soprof -o report.html{inputs}"), "in a browser"),
     ];
-    let has_lines = page.profile.source != Source::Folded;
+    let has_lines = page.profile.can_be_annotated();
     let commands = commands
         .into_iter()
         .filter(|(command, _)| has_lines || !command.starts_with("soprof annotate"));

@@ -8,8 +8,8 @@ use rustc_hash::FxHashMap;
 use super::Page;
 use super::table::{self, Row};
 use crate::escape::printable;
-use crate::model::{FunctionKind, Profile};
-use crate::report::call_paths::{self, Step};
+use crate::model::{FunctionId, FunctionKind, Profile};
+use crate::report::call_paths::{self, CallPath, Step};
 use crate::report::{how_totals_are_known, omission, title};
 
 /// Of what is shown. A smaller branch is folded with its like.
@@ -33,7 +33,7 @@ struct Node {
 
 /// A function that is called again further in goes on from its outermost call. An interpreter's
 /// does not if a script's function lies between, which would be lost so.
-fn build(profile: &Profile) -> Vec<Node> {
+fn build(profile: &Profile, paths: Vec<CallPath>) -> Vec<Node> {
     let is_generated = |step: Step| {
         step.function().is_some_and(|id| profile.functions[id].kind == FunctionKind::Jit)
     };
@@ -47,7 +47,7 @@ fn build(profile: &Profile) -> Vec<Node> {
     };
     let mut nodes = vec![node(Step::Deeper)];
     let mut by_parent: FxHashMap<(usize, Step), usize> = FxHashMap::default();
-    for path in call_paths::of(profile) {
+    for path in paths {
         let mut open = vec![ROOT];
         let mut depths: FxHashMap<Step, usize> = FxHashMap::default();
         let mut script_depth = 0;
@@ -87,7 +87,10 @@ fn build(profile: &Profile) -> Vec<Node> {
 /// It takes the costliest callee for as long as that outweighs the function itself, and returns the
 /// samples at its end too.
 pub fn hottest_path(profile: &Profile) -> (Vec<Step>, u64) {
-    let nodes = build(profile);
+    let is_ours = |id: FunctionId| profile.functions[id].kind == FunctionKind::Overhead;
+    let mut paths = call_paths::of(profile);
+    paths.retain(|path| !path.frames.iter().filter_map(|step| step.function()).any(is_ours));
+    let nodes = build(profile, paths);
     let costliest = |node: &&Node| {
         let child = &nodes[*node.children.first()?];
         (child.total > node.own && child.total * 20 >= nodes[ROOT].total).then_some(child)
@@ -99,16 +102,19 @@ pub fn hottest_path(profile: &Profile) -> (Vec<Step>, u64) {
 }
 
 pub fn write(page: &mut Page) -> io::Result<()> {
-    let (profile, nodes) = (page.profile, build(page.profile));
+    let (profile, nodes) = (page.profile, build(page.profile, call_paths::of(page.profile)));
     let mut rows = Vec::new();
     let mut pending = entries(&nodes, ROOT, None);
     while let Some((entry, lead, indent)) = pending.pop() {
-        // Deep branches go on at the same depth, so that there is room for their names.
-        let (depth, most) = (lead.chars().count(), page.screen.width / 3);
-        let lead = if depth > most {
-            ['…'].into_iter().chain(lead.chars().skip(depth - most + 1)).collect()
-        } else {
-            lead
+        // A deep branch starts again at the left, and says how deep it is. So its names have room.
+        let (levels, most) = (lead.chars().count() / 2, page.screen.width / 10);
+        let lead = match levels.saturating_sub(1) / most * most {
+            0 => lead,
+            skipped => format!(
+                "{:<4}{}",
+                format!("+{skipped}"),
+                String::from_iter(lead.chars().skip(2 * skipped))
+            ),
         };
         let (total, own, name, tail) = match entry {
             Entry::Small { branches, total } => {

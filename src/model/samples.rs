@@ -21,11 +21,13 @@ pub struct StackTree<F> {
     /// For the first `indexed` nodes. Most trees are converted and read, but never added to.
     ids: FxHashMap<(Option<StackId>, F), StackId>,
     indexed: usize,
+    /// The parts of the last stack that was interned, from the outermost inward.
+    recent: Vec<StackId>,
 }
 
 impl<F> Default for StackTree<F> {
     fn default() -> Self {
-        Self { nodes: Vec::new(), ids: FxHashMap::default(), indexed: 0 }
+        Self { nodes: Vec::new(), ids: FxHashMap::default(), indexed: 0, recent: Vec::new() }
     }
 }
 
@@ -51,7 +53,15 @@ impl<F: Copy + Eq + Hash> StackTree<F> {
 
     /// The stack of `frames`, which go from the innermost outward. `None` if there are none.
     pub fn intern(&mut self, frames: &[F]) -> Option<StackId> {
-        frames.iter().rev().fold(None, |outer, &frame| Some(self.push(outer, frame)))
+        // Neighbours share most of their outer frames, and those need no lookup.
+        let pairs = frames.iter().rev().zip(&self.recent);
+        let shared = pairs.take_while(|&(&frame, &part)| frame == self.innermost(part)).count();
+        self.recent.truncate(shared);
+        for &frame in frames.iter().rev().skip(shared) {
+            let part = self.push(self.recent.last().copied(), frame);
+            self.recent.push(part);
+        }
+        self.recent.last().copied()
     }
 
     /// `stack`, and then each of its outer parts.

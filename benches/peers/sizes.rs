@@ -3,11 +3,11 @@
 use std::fmt::Write;
 use std::fs;
 
-use crate::measure::{make, once, shell, verdict};
+use crate::measure::{make, measure, once, shell, slowdown, verdict};
 use crate::{SOPROF, perf_data, tree_inputs};
 
-/// Sorting and the processor's caches make a step a little dearer in a large input.
-const MOST_GROWTH: f64 = 15.0;
+/// The larger tree is deeper too, so its stacks have 13 times the frames, and fit in no cache.
+const MOST_GROWTH: f64 = 20.0;
 const FUNCTIONS: [usize; 2] = [5_000, 50_000];
 const VIEWS: [&str; 13] = [
     "text",
@@ -47,6 +47,16 @@ pub fn all() {
     }
     grow("annotate --asm", |functions| format!("annotate --asm stacks{functions}.data"));
     grow("diff", |functions| format!("diff stacks{functions}.data stacks{functions}.json"));
+    long_source();
+}
+
+/// The same page, with 11 MB of empty comments at the end of its one source file.
+fn long_source() {
+    shell("mkdir -p long; (cat tree5000.c; yes '/* */' | head -c 11000000) >long/tree5000.c");
+    let page = format!("{SOPROF} --format html stacks5000.data");
+    let here = shell("pwd -P");
+    let [long, short] = measure([&format!("{page} --source-map {here}={here}/long"), &page]);
+    slowdown("  html, with a source of 11 MB", &long, &short, Some(1.5));
 }
 
 fn grow(name: &str, arguments: impl Fn(usize) -> String) {

@@ -85,6 +85,15 @@ fn check(profile: &Profile) -> Result<(), &'static str> {
             && functions.iter().filter_map(|f| f.cycle).all(|cycle| cycle > 0),
         "a figure is out of range",
     )?;
+    let own_spreads = functions.iter().filter_map(|function| function.per_process.as_deref());
+    let mut spreads = own_spreads.flat_map(|own| [own].into_iter().chain(own.total.as_deref()));
+    let is_sum = |parts: u128| is_amount(parts as f64);
+    require(
+        spreads.all(|spread| spread.min <= spread.max && is_amount(spread.mean))
+            && is_sum(sum(&mut profile.threads.iter().map(|thread| thread.samples)))
+            && is_sum(sum(&mut profile.processes.iter().map(|process| process.samples))),
+        "a figure by process or thread is out of range",
+    )?;
     let own = sum(&mut functions.iter().map(|function| function.self_samples));
     require(
         own + u128::from(profile.omitted_samples) == profile.total_samples.into(),

@@ -61,6 +61,9 @@ fn a_saved_report_reads_the_same_after_an_editor() {
     dir.fails("soprof later", &["version 2", "Upgrade"]);
     dir.write("edited", json.replace("\"total_samples\": 102,", "\"total_samples\": 5,"));
     dir.fails("soprof edited", &["do not add up"]);
+    let spreads = dir.sh("soprof --per-process --format json $S/../fixtures/recording-1-ranks");
+    dir.write("edited", spreads.replace("\"min\": ", "\"min\": 99"));
+    dir.fails("soprof edited", &["by process"]);
 }
 
 #[test]

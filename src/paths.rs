@@ -31,9 +31,10 @@ pub fn is_library_name(file_name: &str, name: &str) -> bool {
 }
 
 /// Whether `part` is in the name of the file or of one of its folders, in any case. That is what a
-/// user means if no library has that very name.
+/// user means if no library has that very name. A few letters would be part of nearly any path.
 pub fn has_in_name(path: &str, part: &str) -> bool {
-    path.to_lowercase().contains(&part.to_lowercase())
+    const FEWEST_LETTERS: usize = 4;
+    part.len() >= FEWEST_LETTERS && path.to_lowercase().contains(&part.to_lowercase())
 }
 
 /// Those of `names` that are most like `wanted`, the nearest first.

@@ -156,6 +156,7 @@ fn a_library_answers_to_a_part_of_its_name_or_folder() {
         "soprof --library scipy_openblsa",
         &["nothing in the profile matches", "are libscipy_openblas64_.so"],
     );
+    dir.fails("soprof --library eri", &["nothing in the profile matches"]);
 }
 
 #[test]

@@ -117,7 +117,7 @@ fn objects_called<'o>(library: &str, objects: &'o [Object]) -> Result<Vec<&'o Ob
     if found.is_empty() {
         found = objects.iter().filter(has_name).collect();
     }
-    if found.is_empty() && !library.is_empty() {
+    if found.is_empty() {
         found = objects.iter().filter(|at| has_in_name(&at.path, library)).collect();
     }
     if objects.is_empty() {

@@ -147,9 +147,7 @@ impl Modules {
         let Module { path, is_wanted, .. } = &mut self.all[id as usize];
         let path_text = path.to_string_lossy();
         for wanted in &mut self.wanted {
-            // A name of a letter or two would be part of nearly everything.
-            let is_part =
-                !wanted.is_exact && wanted.name.len() > 3 && has_in_name(&path_text, &wanted.name);
+            let is_part = !wanted.is_exact && has_in_name(&path_text, &wanted.name);
             if is_part || wanted.is_name_of(path) {
                 (wanted.is_seen, *is_wanted) = (true, true);
             }

@@ -43,6 +43,7 @@ fn write_function(
     let object = object.unwrap_or_default();
     let (counted, own_heading) = match profile.recorded_samples {
         Some(_) => (String::new(), "    self       %"),
+        None if profile.unit.is_some() => (String::new(), " samples       %"),
         None => (count(function.self_samples, "sample") + ", ", " samples       %"),
     };
     out.style(BOLD).line(&format!(

@@ -57,9 +57,9 @@ fn message(finding: &Finding) -> String {
              soprof all of them.",
             count(*repeats, "repeated arc")
         ),
-        SecondProfile => "The file holds a second profile, from a fork. A child's copy repeats \
-                          the samples from before the fork, so only the first profile was read. \
-                          `soprof run` follows forks."
+        SecondProfile => "The file holds a second profile, which was not read because a forked \
+                          child's copy repeats the samples from before the fork. `soprof run` \
+                          follows forks."
             .into(),
         LoadedTwice => "A process loaded the library into two namespaces, as dlmopen does, and \
                         ld.so profiles only one copy. The other's calls and time are missing; \
@@ -67,7 +67,7 @@ fn message(finding: &Finding) -> String {
             .into(),
         TimerTaken { program } => format!(
             "{program} was linked with -pg and took the timer that ld.so samples by, so the \
-             library gets no samples in it. Counts hold. Link it without -pg, or use `soprof run`."
+             library gets counts but no samples in it. Link it without -pg, or use `soprof run`."
         ),
         Unfinished => "soprof was killed or is still recording, so the samples since it last \
                        saved, 5 seconds or more, are missing. End the command and not soprof, or \
@@ -90,11 +90,11 @@ fn message(finding: &Finding) -> String {
              a perf.data put the right map beside that."
         ),
         NoTimerSamples { siblings } if !siblings.is_empty() => format!(
-            "There are no samples in this file, which may be a wrapper script's. Its child \
+            "There are no samples in this file, which may be a wrapper script's: its child \
              processes wrote {}. Give one of those.",
             list(siblings.iter(), 3)
         ),
-        NoTimerSamples { .. } => "There are no samples. The program may have been too brief or \
+        NoTimerSamples { .. } => "There are no samples: the program may have been too brief or \
                                   mostly waiting, its work may be in a child process, or it may \
                                   have its own SIGPROF handler, as with -pg, which switches \
                                   gperftools off. `soprof run` sees the last two."
@@ -143,16 +143,16 @@ fn message(finding: &Finding) -> String {
             of_the_samples(share),
             list_examples(names, 5, String::clone)
         ),
-        CanFork => "The program can fork. A forked child's file repeats what its parent had \
-                    counted until then and gains no samples, so adding the two counts that part \
-                    twice. `soprof run` follows forks."
+        CanFork => "The program can fork, and a forked child's file repeats its parent's counts \
+                    until then and gains no samples, so adding the two counts that part twice. \
+                    `soprof run` follows forks."
             .into(),
         CanStartThreads => "The program can start threads, and -pg drops a call while another \
                             thread is counting one, so counts may be too low. Run it with one \
                             thread for exact counts."
             .into(),
         NoPltCalls { command } => format!(
-            "No calls were counted. ld.so sees only calls through a PLT: none by dlsym, a \
+            "No calls were counted, as ld.so sees only calls through a PLT: none by dlsym, a \
              function pointer or -fno-plt, and none on ppc64 ELFv1. {} finds the callers.",
             record("--stacks", command)
         ),
@@ -212,7 +212,7 @@ fn message(finding: &Finding) -> String {
         ),
         UnsampledTime { sampled_seconds, cpu_seconds, cause, command } => format!(
             "The samples cover only {sampled_seconds:.2} s of the {cpu_seconds:.2} s of CPU time \
-             that they should ({:.0}%), so shares may be wrong. {}",
+             that they should ({:.0}%), so shares may be wrong: {}",
             percent(*sampled_seconds, *cpu_seconds),
             shortfall(*cause, command)
         ),
@@ -220,7 +220,7 @@ fn message(finding: &Finding) -> String {
             "There are no samples, from {seconds:.3} s of CPU time. Time spent waiting is not \
              sampled; unless another note has the cause, give the program more work."
         ),
-        NoSamples { cpu_seconds: None } => "There are no samples. The program may have been too \
+        NoSamples { cpu_seconds: None } => "There are no samples: the program may have been too \
                                             brief, or mostly waiting, which is not sampled."
             .into(),
         NoSamplesInLibrary { command } => format!(
@@ -240,8 +240,8 @@ fn message(finding: &Finding) -> String {
         ),
         TimeOutsideLibrary { sampled_seconds, cpu, command } => format!(
             "Only {sampled_seconds:.2} s of the command's {:.2} s of CPU time ({:.0}%) were \
-             sampled in the library's own code. The rest may be in other objects, the kernel or \
-             ld.so's counting, or have run unsampled, as in a forked child. {} shows where.",
+             sampled in the library's own code, and the rest may be in other objects, the kernel, \
+             ld.so's counting or a forked child. {} shows where.",
             cpu.total(),
             percent(*sampled_seconds, cpu.total()),
             record("--stacks", command)
@@ -330,16 +330,16 @@ fn record(options: &str, Rerun { launcher, command, is_run }: &Rerun) -> String 
 
 fn shortfall(cause: Shortfall, command: &Rerun) -> String {
     match cause {
-        Shortfall::ExecuteOnly => "The kernel does not sample a program that you may execute but \
+        Shortfall::ExecuteOnly => "the kernel does not sample a program that you may execute but \
                                    not read. Record a readable copy, or record as its owner."
             .into(),
         Shortfall::TooFast => format!(
-            "The kernel probably could not keep up with this rate. Try {}.",
+            "the kernel probably could not keep up with this rate. Try {}.",
             record("--stacks --frequency 1000", command)
         ),
         Shortfall::BriefTasks { tasks, frequency } => format!(
-            "The likely cause is that {tasks} threads or processes ended, each losing the time \
-             since its last sample, so brief ones are mostly missing. {} sees more of them, and \
+            "the likely cause is that {tasks} threads or processes ended, each losing the time \
+             since its last sample. {} sees more of the brief ones, and \
              `soprof run --sampler portable` samples them fairly.",
             record(
                 &format!("--stacks --frequency {}", frequency.saturating_mul(10).min(10_000)),
@@ -347,11 +347,11 @@ fn shortfall(cause: Shortfall, command: &Rerun) -> String {
             )
         ),
         Shortfall::BriefBursts { frequency } => format!(
-            "The likely cause is that threads ran only in bursts between two samples. {} sees \
+            "the likely cause is that threads ran only in bursts between two samples. {} sees \
              more of them.",
             record(&format!("--stacks --frequency {}", frequency.saturating_mul(4)), command)
         ),
-        Shortfall::Unexplained => "The command may have started a program that is set-ID or may \
+        Shortfall::Unexplained => "the command may have started a program that is set-ID or may \
                                    not be read, which the kernel does not sample, or left the CPUs \
                                    that it began on. Record that program directly, as its owner."
             .into(),

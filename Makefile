@@ -6,7 +6,7 @@ SOPROF := $(CARGO_TARGET_DIR)/release/soprof
 DEMO := build/demo
 FUZZ_RUNS ?= 1000000
 
-.PHONY: all demo test test-all lint bench fuzz install uninstall clean
+.PHONY: all demo test test-all test-aarch64 lint bench fuzz install uninstall clean
 
 all:
 	$(CARGO) build --release --locked
@@ -32,17 +32,22 @@ test:
 test-all:
 	$(CARGO) test --locked -- --include-ignored
 
+test-aarch64:
+	tests/aarch64/prepare
+	$(CARGO) test --locked --test aarch64 -- --test-threads 1
+
 lint:
 	$(CARGO) fmt --check
 	rustfmt --check --edition 2024 testlibs/*.rs tests/fuzz/targets/*.rs src/record/audit_module.rs
 	clippy-driver --edition 2024 --crate-type cdylib -Cpanic=abort --emit metadata --deny warnings \
 	  --out-dir $(CARGO_TARGET_DIR)/lint src/record/audit_module.rs
-	$(CARGO) clippy --locked --all-targets -- --deny warnings
+	$(CARGO) clippy --locked --all-targets --test aarch64 -- --deny warnings
 	RUSTFLAGS='--cfg fuzzing' $(CARGO) clippy --manifest-path tests/fuzz/Cargo.toml \
 	  --target-dir $(CARGO_TARGET_DIR)/lint -- --deny warnings
 	RUSTDOCFLAGS='--deny warnings' $(CARGO) doc --locked --no-deps --lib
 	tests/browser/lint
-	shellcheck .ci/run tests/aarch64/* tests/browser/lint tests/fuzz/run tests/fuzz/seed tests/install tests/samples/*/make
+	shellcheck .ci/run tests/aarch64/prepare tests/aarch64/guest tests/browser/lint \
+	  tests/fuzz/run tests/fuzz/seed tests/install tests/samples/*/make
 
 bench:
 	$(CARGO) bench --locked --bench peers

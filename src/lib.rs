@@ -16,8 +16,11 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-// The counter exists only for x86-64.
-#![cfg_attr(not(target_arch = "x86_64"), allow(dead_code, unused_imports))]
+// The recorder exists only for these.
+#![cfg_attr(
+    not(any(target_arch = "x86_64", target_arch = "aarch64")),
+    allow(dead_code, unused_imports)
+)]
 
 mod analysis;
 mod atomic;

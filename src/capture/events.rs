@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::Architecture;
+use crate::elf::Architecture;
 use crate::model::{Coverage, ExactArc, Moved, RecordedObject, Skip};
 
 #[derive(Debug, PartialEq)]
@@ -133,8 +133,10 @@ pub struct Stubs {
     pub addresses: Range<u64>,
     /// What is added to the object's ELF addresses.
     pub bias: u64,
-    /// In the rest of it, the return address is on top of the stack.
+    /// In the rest of it, a call has just been made.
     pub moved: Arc<[Moved]>,
+    /// Sorted: the offsets at which it has put a frame of its own on the stack since.
+    pub framed: Arc<[Range<u32>]>,
     /// Sorted: our jumps in the object's padding, each with the ELF address that leads there.
     pub hops: Arc<[(u64, u64)]>,
 }
@@ -148,6 +150,12 @@ impl Stubs {
     pub fn origin(&self, pc: u64) -> Option<u64> {
         let moved = || Moved::origin_of(&self.moved, pc.checked_sub(self.addresses.start)?);
         Some(self.before_hop(pc).or_else(moved)?.wrapping_add(self.bias))
+    }
+
+    pub fn has_frame_at(&self, pc: u64) -> bool {
+        let offset = pc.wrapping_sub(self.addresses.start) as u32;
+        let next = self.framed.partition_point(|range| range.end <= offset);
+        self.framed.get(next).is_some_and(|range| range.start <= offset)
     }
 
     fn before_hop(&self, pc: u64) -> Option<u64> {

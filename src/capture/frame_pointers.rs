@@ -3,9 +3,9 @@
 
 use gimli::{AArch64, Register, X86_64};
 
-use super::Architecture;
 use super::generated::NamedCode;
 use super::unwinder::Cursor;
+use crate::elf::Architecture;
 
 const LARGEST_FRAME: u64 = 1 << 15;
 

@@ -2,7 +2,6 @@
 //! system call, and the architecture is a value, so any host can unwind what any other recorded.
 
 mod address_spaces;
-mod architecture;
 mod collector;
 mod counts;
 mod events;
@@ -18,7 +17,6 @@ pub mod tests;
 mod unwinder;
 mod walker;
 
-pub use architecture::Architecture;
 pub use collector::{Collector, FileId, MappedFiles};
 pub use events::{
     Counts, Event, EventKind, FileIdentity, FilePlace, MappedCode, Registers, Snapshot, Stubs,

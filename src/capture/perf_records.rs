@@ -9,10 +9,10 @@ use linux_perf_event_reader::{
     SampleRecord,
 };
 
-use super::Architecture;
 use super::events::{
     Chain, Event, EventKind, FileIdentity, MappedCode, Registers, Snapshot, Weight,
 };
+use crate::elf::Architecture;
 use crate::elf::hexadecimal;
 
 const MMAP_BUILD_ID: u16 = 1 << 14;

@@ -7,7 +7,7 @@ use flate2::read::GzDecoder;
 use serde::Deserialize;
 
 use super::*;
-use crate::elf::{Binary, Finder, Store};
+use crate::elf::{Architecture, Binary, Finder, Store};
 use crate::model::{Frame, Task};
 
 /// See `tests/samples/steps/trace.py`.

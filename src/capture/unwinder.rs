@@ -11,10 +11,12 @@ use gimli::{
 };
 use rustc_hash::FxHashMap;
 
+use super::FileId;
 use super::events::{Registers, Snapshot};
 use super::stack_effects::{self, Effects};
-use super::{Architecture, FileId};
+use crate::elf::Architecture;
 use crate::elf::{Binary, Transfer};
+use crate::model::STUB_FRAME_BYTES;
 
 /// A program's entry code has no caller, and often no unwind data to say so.
 const ENTRY_CODE_BYTES: u64 = 128;
@@ -55,6 +57,20 @@ impl<'s> Cursor<'s> {
         let top = self.register(X86_64::RSP)?;
         (self.registers.pc, self.is_interrupted) = (self.read(top)?, false);
         self.set_register(X86_64::RSP, top.checked_add(8));
+        Some(())
+    }
+
+    /// As AArch64's `ret` does.
+    pub fn follow_link(&mut self) -> Option<()> {
+        self.registers.pc = Architecture::Aarch64.plain_address(self.register(AArch64::X30)?);
+        self.is_interrupted = false;
+        Some(())
+    }
+
+    pub fn pop_stub_frame(&mut self) -> Option<()> {
+        let top = self.register(AArch64::SP)?;
+        self.set_register(AArch64::X30, self.read(top.checked_add(8)?));
+        self.set_register(AArch64::SP, top.checked_add(STUB_FRAME_BYTES));
         Some(())
     }
 
@@ -221,13 +237,9 @@ fn leave_leaf(cursor: &mut Cursor, binary: &Binary, address: u64) -> Unwound {
             .at(address)
             .is_some_and(|code| is_bare_leaf(binary.file.bytes_in(code.addresses())))
     };
-    match cursor.register(AArch64::X30).filter(|_| cursor.is_interrupted && is_leaf()) {
-        Some(link) => {
-            cursor.registers.pc = Architecture::Aarch64.plain_address(link);
-            cursor.is_interrupted = false;
-            Unwound::LikelyCaller
-        }
-        None => Unwound::Cut,
+    match cursor.is_interrupted && is_leaf() && cursor.follow_link().is_some() {
+        true => Unwound::LikelyCaller,
+        false => Unwound::Cut,
     }
 }
 

@@ -5,6 +5,7 @@ use super::events::{Chain, Snapshot};
 use super::generated::{Generated, NamedCode};
 use super::unwinder::{self, Cursor, Unwinder, Unwound};
 use super::{FileId, MappedFiles, frame_pointers};
+use crate::elf::Architecture;
 use crate::model::{Frame, RecordedObject};
 
 const MOST_FRAMES: usize = 4096;
@@ -150,7 +151,13 @@ impl<'a, F: MappedFiles<'a>> Walker<'_, F> {
             return true;
         }
         self.push_without_file(RecordedObject::OVERHEAD);
-        cursor.pop_return_address().is_some()
+        match cursor.architecture() {
+            Architecture::X86_64 => cursor.pop_return_address().is_some(),
+            Architecture::Aarch64 if stubs.has_frame_at(cursor.pc()) => {
+                cursor.pop_stub_frame().and_then(|()| cursor.follow_link()).is_some()
+            }
+            Architecture::Aarch64 => cursor.follow_link().is_some(),
+        }
     }
 
     fn leave_generated(&mut self, cursor: &mut Cursor, named: &NamedCode) -> Unwound {

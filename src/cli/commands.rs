@@ -6,11 +6,11 @@ use std::path::Path;
 
 use super::args::{AnnotateArgs, ReportArgs};
 use super::console::Console;
-use super::output::{Output, as_arguments, screen_width};
+use super::output::{Output, screen_width};
+use super::repeat::{as_arguments, as_options};
 use super::signals;
 use crate::analysis::{self, Lines, Listings};
 use crate::error::{Error, Result};
-use crate::escape::shell_word;
 use crate::load::{self, Observer, Request};
 use crate::model::Inclusive;
 use crate::report::views::{self, SUMMARY_ROWS, Screen};
@@ -95,17 +95,10 @@ fn view(mut request: Request, format: Format, output: &Output, console: &Console
         if format == Format::Callers { take(&mut options.narrowing.focus) } else { Vec::new() };
     let profile = load::load(&request, console)?;
     console.end_progress();
-    let event = request.event.iter().map(|name| ("--event", Path::new(name)));
-    let sysroot = request.sysroot.iter().map(|folder| ("--sysroot", &**folder));
-    let debug_dirs = request.debug_dirs.iter().map(|folder| ("--debug-dir", &**folder));
-    let options = event
-        .chain(sysroot)
-        .chain(debug_dirs)
-        .map(|(option, value)| format!(" {option} {}", shell_word(value)));
     let screen = Screen {
         width: screen_width(io::stdout()),
         colour: output.has_colour(),
-        inputs: String::from_iter(options) + &as_arguments(&request.inputs),
+        inputs: as_options(&request) + &as_arguments(&request.inputs),
         focus: analysis::matching(&profile, &patterns)?,
     };
     if output.write(|out| views::write(&profile, format, &screen, out))? {

@@ -7,6 +7,7 @@ mod console;
 mod generate;
 mod output;
 mod recording;
+mod repeat;
 mod signals;
 
 use std::ffi::OsString;

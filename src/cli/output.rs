@@ -9,12 +9,8 @@ use std::path::{Path, PathBuf};
 
 use crate::bytes::Bytes;
 use crate::error::{Error, Result};
-use crate::escape::shell_word;
 use crate::input::{self, folder};
-use crate::load::DEFAULT_RECORDING;
 use crate::{atomic, elf, report};
-
-const SUBCOMMANDS: [&str; 4] = ["run", "record", "annotate", "diff"];
 
 pub fn colour_is_allowed() -> bool {
     env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
@@ -26,21 +22,6 @@ pub fn screen_width(stream: impl AsFd) -> usize {
     let wished = env::var("COLUMNS").ok().and_then(|columns| columns.parse().ok());
     let found = || terminal_size::terminal_size_of(stream).map(|(width, _)| width.0.into());
     wished.or_else(found).unwrap_or(report::views::Screen::default().width).clamp(50, 1000)
-}
-
-/// Each with a space before it. One that could pass for an option or a subcommand gets `./`.
-pub fn as_arguments(inputs: &[PathBuf]) -> String {
-    let word = |path: &PathBuf| {
-        let name = path.to_string_lossy();
-        let is_keyword = name.starts_with('-') || SUBCOMMANDS.contains(&&*name);
-        format!(" {}", shell_word(Path::new(if is_keyword { "." } else { "" }).join(path)))
-    };
-    match inputs {
-        [only] if only == Path::new(DEFAULT_RECORDING) => String::new(),
-        [_, _, _, _, ..] => " FILES".into(),
-        _ if inputs.iter().any(|path| path == Path::new("-")) => " FILES".into(),
-        _ => inputs.iter().map(word).collect(),
-    }
 }
 
 pub struct Output {

@@ -9,10 +9,10 @@ use clap::error::ErrorKind;
 
 use super::args::{Cli, RecordArgs, RunArgs, SamplerChoice};
 use super::console::Console;
-use super::output::{as_arguments, colour_is_allowed, screen_width};
+use super::output::{colour_is_allowed, screen_width};
+use super::repeat::{as_arguments, as_options};
 use crate::english::count;
 use crate::error::{Error, Result};
-use crate::escape::shell_word;
 use crate::load::{self, Observer, Request};
 use crate::model::{Clock, Inclusive, Profile, Sampler};
 use crate::record::{self, Mode, Outcome, Sampling};
@@ -82,10 +82,7 @@ fn conclude(outcome: Outcome, libraries: &[OsString], ending: Ending, console: &
         }
         request.inputs.push(part.clone());
         let profile = load_new(&mut request, console)?;
-        let libraries = request.options.narrowing.libraries.iter();
-        let options: String =
-            libraries.map(|name| format!(" --library {}", shell_word(name))).collect();
-        let inputs = options + &as_arguments(&[outcome.top]);
+        let inputs = as_options(&request) + &as_arguments(&[outcome.top]);
         match ending {
             Ending::Summary => show_summary(&profile, &part, inputs, console),
             Ending::TopRows => {

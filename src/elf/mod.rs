@@ -1,5 +1,6 @@
 //! What is at this address? ELF files are mapped and read as data; nothing is ever loaded.
 
+mod architecture;
 mod binary;
 mod code_map;
 mod compression;
@@ -24,6 +25,7 @@ mod symbol_table;
 mod symbols;
 mod unwind;
 
+pub use architecture::Architecture;
 pub use binary::Binary;
 pub use code_map::{Code, CodeKind};
 pub use control_flow::{Called, Candidate, ControlFlow};
@@ -32,7 +34,9 @@ pub use dependencies::{Dependency, dependencies, is_system_path, library_folders
 pub use dwarf::{Dwarf, SourceFrame};
 pub use dynamic::Relocation;
 pub use file::{ElfFile, hexadecimal, is_elf};
-pub use instructions::{Instruction, Isa, Target, Transfer};
+pub use instructions::{
+    Addressing, Instruction, Isa, Target, Transfer, aarch64_addressing, aarch64_transfer, words,
+};
 pub use jumps::Jumps;
 pub use references::References;
 pub use scan::RunningScan;

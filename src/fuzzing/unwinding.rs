@@ -6,10 +6,10 @@ use fastrand::Rng;
 
 use crate::bytes::Bytes;
 use crate::capture::{
-    Architecture, Collector, Event, EventKind, FileId, FileIdentity, MappedCode, MappedFiles,
-    Registers, Snapshot, Weight,
+    Collector, Event, EventKind, FileId, FileIdentity, MappedCode, MappedFiles, Registers,
+    Snapshot, Weight,
 };
-use crate::elf::{Binary, Finder, Isa, Store};
+use crate::elf::{Architecture, Binary, Finder, Isa, Store};
 
 const SAMPLES: u64 = 8;
 /// Generated code is below this, and the file above.

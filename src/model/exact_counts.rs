@@ -113,6 +113,9 @@ impl ExactCounts {
     }
 }
 
+/// The size of the frame that soprof's code builds on AArch64. Its second word is the return address.
+pub const STUB_FRAME_BYTES: u64 = 80;
+
 /// A stretch of soprof's code in the program that does the work of the program's own.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Moved {

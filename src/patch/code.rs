@@ -1,16 +1,20 @@
 //! The stubs' bytes, and the changes that lead to them. Neither knows yet where the stubs will be.
 
-use super::Change;
-use crate::model::Moved;
+use std::ops::Range;
 
-pub const JUMP: u8 = 0xe9;
+use super::x86::JUMP;
+use super::{Change, aarch64};
+use crate::elf::Architecture;
+use crate::model::Moved;
 
 #[derive(Default)]
 pub struct Code {
     pub bytes: Vec<u8>,
-    /// The positions of displacements into the object, written as though the stubs were at 0.
+    /// The positions of distances to the object.
     outward: Vec<u32>,
     pub moved: Vec<Moved>,
+    pub framed: Vec<Range<u32>>,
+    pub hops: Vec<(u64, u64)>,
     pub edits: Vec<Edit>,
 }
 
@@ -34,17 +38,24 @@ pub enum Form {
     PaddedJump,
     /// A short jump over so many bytes.
     Hop(i8),
+    /// An AArch64 branch, still without its distance.
+    Word(u32),
 }
 
 impl Edit {
     pub fn change(&self, place: i64) -> Change {
-        let [a, b, c, d] = ((place + i64::from(self.stub) - self.end as i64) as i32).to_le_bytes();
+        let from_end = place + i64::from(self.stub) - self.end as i64;
+        let [a, b, c, d] = (from_end as i32).to_le_bytes();
         let (bytes, length) = match self.form {
             Form::Displacement => ([a, b, c, d, 0, 0], 4),
             Form::Jump => ([JUMP, a, b, c, d, 0], 5),
             Form::PaddedCall => ([0x67, 0xe8, a, b, c, d], 6),
             Form::PaddedJump => ([0x67, JUMP, a, b, c, d], 6),
             Form::Hop(distance) => ([0xeb, distance as u8, 0, 0, 0, 0], 2),
+            Form::Word(branch) => {
+                let [a, b, c, d] = aarch64::shifted(branch, from_end + 4).to_le_bytes();
+                ([a, b, c, d, 0, 0], 4)
+            }
         };
         Change { address: self.end - u64::from(length), bytes, length }
     }
@@ -64,33 +75,18 @@ impl Code {
         self.put(&number.to_le_bytes())
     }
 
-    /// A displacement to an ELF address, in an instruction that has so many `more` bytes after it.
-    pub fn reach_object(&mut self, address: u64, more: usize) -> &mut Self {
+    /// What comes next holds a distance to the object, written as though the stubs were at 0.
+    pub fn mark_outward(&mut self) -> &mut Self {
         self.outward.push(self.here());
-        self.number((address as u32).wrapping_sub(self.here() + 4 + more as u32))
+        self
     }
 
-    /// A displacement to an offset in the stubs.
-    pub fn reach_stub(&mut self, offset: u32) -> &mut Self {
-        self.number(offset.wrapping_sub(self.here() + 4))
+    pub fn change_word(&mut self, position: u32, change: impl FnOnce(u32) -> u32) {
+        change_word(&mut self.bytes, position, change);
     }
 
-    /// A displacement for [`Self::aim`] to fill in. Returns its position.
-    pub fn reach_later(&mut self) -> u32 {
-        self.number(0).here() - 4
-    }
-
-    pub fn aim(&mut self, position: u32, offset: u32) {
-        let distance = offset.wrapping_sub(position + 4).to_le_bytes();
-        self.bytes[position as usize..][..4].copy_from_slice(&distance);
-    }
-
-    pub fn aim_here(&mut self, position: u32) {
-        self.aim(position, self.here());
-    }
-
-    /// What starts here stands for so many bytes at `origin`. Everywhere else in the stubs, the
-    /// return address is on top of the stack.
+    /// What starts here stands for so many bytes at `origin`. Everywhere else in the stubs, a
+    /// call has just been made.
     pub fn stand_for(&mut self, origin: u64, length: u64) -> &mut Self {
         let (offset, length) = (self.here(), length as u32);
         match self.moved.last_mut() {
@@ -105,13 +101,20 @@ impl Code {
         self
     }
 
-    pub fn linked_at(&self, place: i64) -> Vec<u8> {
+    /// `place` must be a multiple of 4 KiB.
+    pub fn linked_at(&self, machine: Architecture, place: i64) -> Vec<u8> {
         let mut bytes = self.bytes.clone();
         for &position in &self.outward {
-            let field: &mut [u8; 4] =
-                bytes[position as usize..].first_chunk_mut().expect("it was put");
-            *field = u32::from_le_bytes(*field).wrapping_sub(place as u32).to_le_bytes();
+            change_word(&mut bytes, position, |word| match machine {
+                Architecture::X86_64 => word.wrapping_sub(place as u32),
+                Architecture::Aarch64 => aarch64::shifted(word, -place),
+            });
         }
         bytes
     }
+}
+
+fn change_word(bytes: &mut [u8], position: u32, change: impl FnOnce(u32) -> u32) {
+    let word: &mut [u8; 4] = bytes[position as usize..].first_chunk_mut().expect("it was put");
+    *word = change(u32::from_le_bytes(*word)).to_le_bytes();
 }

@@ -1,9 +1,9 @@
-//! The layout of one thread's counters, which the stubs reach through the GS register.
+//! The layout of one thread's counters.
 //!
 //! A call whose caller shows only at run time has a [`Record`]. Records lie in the order of their
 //! first use, and a hash table finds them. The plans' counters follow: a block for each function,
-//! and a word for each site. A block has a few pairs of caller and count, which spare the first
-//! callers that turn out hot the way through the table.
+//! and a word for each site. On x86-64 a block has a few pairs of caller and count, which spare
+//! the first callers that turn out hot the way through the table.
 
 use std::ops::Range;
 
@@ -14,6 +14,7 @@ pub(super) const TAKEN: i32 = 0;
 pub const LOST_JUMPS: u32 = 8;
 pub(super) const TABLE: i32 = 4096;
 pub(super) const TABLE_BITS: u32 = 19;
+pub(super) const SCRAMBLE: u32 = 0x61c8_8647;
 pub(super) const PROBES: i32 = 16;
 pub const RECORD_BYTES: usize = 32;
 /// Probing runs a little past the table's end.

@@ -2,12 +2,11 @@
 
 use std::ops::Range;
 
-use gimli::{CfaRule, RegisterRule, UnwindContext, X86_64};
-use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
+use gimli::{AArch64, CfaRule, RegisterRule, UnwindContext, X86_64};
 use rustc_hash::FxHashMap;
 
-use super::branch::{Branch, Destination, Kind, ends_flow, is_call, is_filler};
-use crate::elf::{Binary, CodeKind, Relocation};
+use super::branch::{Branch, Destination, Kind};
+use crate::elf::{Binary, CodeKind, ElfFile, Isa, Relocation};
 use crate::model::Skip;
 
 const MOST_TABLE_ENTRIES: usize = 1 << 16;
@@ -35,6 +34,38 @@ pub struct Function {
     is_named: bool,
 }
 
+/// Goes through the instructions of one function.
+pub type Reader = fn(&ElfFile, Range<u64>, &mut Sights) -> Habits;
+
+/// The addresses that a [`Reader`] finds.
+#[derive(Default)]
+pub struct Sights {
+    branches: Vec<Branch>,
+    pub entrances: Vec<u64>,
+    /// What may be jump tables of 32-bit offsets.
+    pub tables: Vec<u64>,
+}
+
+impl Sights {
+    /// Keeps it if it can matter to the plan of the `function`.
+    pub fn add_branch(&mut self, branch: Branch, function: &Range<u64>) {
+        let is_far_inside = |to: u64| function.start + NEAR_ENTRY <= to && to < function.end;
+        let is_plain_call = branch.kind == Kind::Call && branch.to == Destination::Computed;
+        if !branch.direct_target().is_some_and(is_far_inside) && !is_plain_call {
+            self.branches.push(branch);
+        }
+    }
+}
+
+/// What else it finds.
+#[derive(Default)]
+pub struct Habits {
+    /// It is all instructions.
+    pub is_sound: bool,
+    pub can_run_on: bool,
+    pub uses_red_zone: bool,
+}
+
 pub struct Survey<'b, 'a> {
     pub binary: &'b Binary<'a>,
     /// In the order of their addresses.
@@ -50,7 +81,7 @@ pub struct Survey<'b, 'a> {
 }
 
 impl<'b, 'a> Survey<'b, 'a> {
-    pub fn new(binary: &'b Binary<'a>) -> Self {
+    pub fn new(binary: &'b Binary<'a>, read: Reader) -> Self {
         let (file, stubs) = (&binary.file, binary.code_map().stubs());
         let mut survey = Self {
             binary,
@@ -62,9 +93,13 @@ impl<'b, 'a> Survey<'b, 'a> {
             entrances: Vec::new(),
         };
         survey.by_start = survey.functions.iter().map(|at| at.range.start).zip(0..).collect();
-        let mut tables = Vec::new();
+        let (mut tables, mut sights) = (Vec::new(), Sights::default());
         for index in 0..survey.functions.len() {
-            survey.read(index, &mut tables);
+            let habits = read(file, survey.functions[index].range.clone(), &mut sights);
+            let is_computed = |at: &Branch| at.kind == Kind::Jump && at.to == Destination::Computed;
+            let may_switch = sights.branches.iter().any(is_computed);
+            tables.extend(sights.tables.drain(..).filter(|_| may_switch).map(|at| (index, at)));
+            survey.take_in(index, habits, &mut sights);
         }
         let used = survey.branches.iter().filter_map(|branch| match branch.to {
             Destination::Slot(slot) => Some((slot, Relocation { slot, symbol: 0, target: None })),
@@ -113,66 +148,20 @@ impl<'b, 'a> Survey<'b, 'a> {
         self.entrances.get(first).is_some_and(|&address| address < range.end)
     }
 
-    pub fn decode(&self, range: Range<u64>) -> impl Iterator<Item = Instruction> + use<'a> {
-        let bytes = self.binary.file.bytes_in(range.clone());
-        Decoder::with_ip(64, bytes, range.start, DecoderOptions::NONE).into_iter()
-    }
-
-    /// Whether the return address is on top of the stack at `address`. `None` without unwind data.
+    /// Whether the stack and the return address at `address` are as a call leaves them. `None`
+    /// without unwind data.
     pub fn is_frameless_at(&self, address: u64) -> Option<bool> {
         is_frameless_at(self.binary, address, &mut UnwindContext::new())
     }
 
-    /// Adds to `tables` the addresses of what may be its jump tables.
-    fn read(&mut self, index: usize, tables: &mut Vec<(usize, u64)>) {
-        let (file, range) = (&self.binary.file, self.functions[index].range.clone());
-        let (first_branch, first_table) = (self.branches.len(), tables.len());
-        let (mut has_computed_jump, mut uses_red_zone) = (false, false);
-        let (mut is_sound, mut can_run_on) = (true, false);
-        let mut decoder = Decoder::with_ip(64, file.bytes_in(range.clone()), range.start, 0);
-        let mut at = Instruction::default();
-        // mold fills the room after a symbol without a size with zeros.
-        let is_padding = |from: u64| file.bytes_in(from..range.end).iter().all(|&byte| byte == 0);
-        while decoder.can_decode() && !(ends_flow(&at) && is_padding(decoder.ip())) {
-            decoder.decode_out(&mut at);
-            is_sound &= !at.is_invalid();
-            if !is_filler(&at) {
-                can_run_on = !ends_flow(&at) && !is_call(&at);
-            }
-            if let Some(branch) = Branch::of(&at) {
-                has_computed_jump |=
-                    branch.kind == Kind::Jump && branch.to == Destination::Computed;
-                let is_far_inside = |to: u64| range.start + NEAR_ENTRY <= to && to < range.end;
-                let is_plain_call = branch.kind == Kind::Call && branch.to == Destination::Computed;
-                if !branch.direct_target().is_some_and(is_far_inside) && !is_plain_call {
-                    self.branches.push(branch);
-                }
-            } else if at.memory_base() == Register::RIP {
-                let address = at.ip_rel_memory_address();
-                let is_taken = at.mnemonic() == Mnemonic::Lea;
-                // Code that reads itself holds data.
-                is_sound &= is_taken || !range.contains(&address);
-                tables.extend(is_taken.then_some((index, address)));
-                self.entrances.extend(Some(address).filter(|&address| file.is_code(address)));
-            } else if at.memory_base() == Register::RSP {
-                uses_red_zone |= (at.memory_displacement64() as i64) < 0;
-            } else if file.has_fixed_addresses() && at.code() == Code::Mov_r32_imm32
-                || file.has_fixed_addresses() && at.op1_kind() == OpKind::Immediate32to64
-            {
-                self.entrances.extend(Some(at.immediate(1)).filter(|&word| file.is_code(word)));
-            }
-        }
-        if !has_computed_jump {
-            tables.truncate(first_table);
-        }
-        for position in first_branch..self.branches.len() {
-            let target = self.branches[position].direct_target();
-            let is_entry = |to: &u64| self.by_start.contains_key(to) || self.plt.contains_key(to);
-            self.entrances.extend(target.filter(|to| !range.contains(to) && !is_entry(to)));
-        }
-        if !is_sound {
-            self.branches.truncate(first_branch);
-        }
+    fn take_in(&mut self, index: usize, habits: Habits, sights: &mut Sights) {
+        let Habits { is_sound, can_run_on, uses_red_zone } = habits;
+        let (range, first_branch) = (self.functions[index].range.clone(), self.branches.len());
+        let is_entry = |to: &u64| self.by_start.contains_key(to) || self.plt.contains_key(to);
+        let targets = sights.branches.iter().filter_map(Branch::direct_target);
+        self.entrances.extend(targets.filter(|to| !range.contains(to) && !is_entry(to)));
+        self.entrances.append(&mut sights.entrances);
+        self.branches.extend(sights.branches.drain(..).filter(|_| is_sound));
         let function = &mut self.functions[index];
         function.branches = first_branch..self.branches.len();
         (function.uses_red_zone, function.can_run_off_its_end) = (uses_red_zone, can_run_on);
@@ -266,10 +255,10 @@ fn list_functions(binary: &Binary) -> Vec<Function> {
             continue;
         }
         let name = code_map.naming(code).map(|naming| naming.symbol);
-        let is_cold = name.is_some_and(|name| memchr::memmem::find(name, b".cold").is_some());
+        let is_part = name.is_some_and(names_a_part);
         let role = match is_frameless_at(binary, range.start, &mut context) {
             Some(false) if binary.unwind().is_signal_return(range.start) => Role::Fragment,
-            _ if is_cold || range.start != code.start => Role::Fragment,
+            _ if is_part || range.start != code.start => Role::Fragment,
             Some(false) if name.is_none() || binary.file.header.e_entry == code.start => {
                 Role::Fragment
             }
@@ -289,6 +278,13 @@ fn list_functions(binary: &Binary) -> Vec<Function> {
     functions
 }
 
+/// A cold part, or an instruction that the linker has moved to avoid a fault of the Cortex-A53.
+fn names_a_part(symbol: &[u8]) -> bool {
+    let detours: [&[u8]; 2] = [b"e843419@", b"__CortexA53843419"];
+    memchr::memmem::find(symbol, b".cold").is_some()
+        || detours.iter().any(|start| symbol.starts_with(start))
+}
+
 fn is_frameless_at(
     binary: &Binary,
     address: u64,
@@ -298,9 +294,13 @@ fn is_frameless_at(
     let entry = unwind.entry_at(address)?;
     let row =
         entry.unwind_info_for_address(&unwind.frames, &unwind.bases, context, address).ok()?;
-    let return_address = row.registers().find(|(register, _)| *register == X86_64::RA);
-    Some(
-        *row.cfa() == CfaRule::RegisterAndOffset { register: X86_64::RSP, offset: 8 }
-            && matches!(return_address, Some((_, RegisterRule::Offset(-8)))),
-    )
+    let rule = |wanted| row.registers().find(|(register, _)| *register == wanted).map(|at| &at.1);
+    let has_base = |register, offset| *row.cfa() == CfaRule::RegisterAndOffset { register, offset };
+    Some(match Isa::of(&binary.file)? {
+        Isa::Aarch64 => {
+            has_base(AArch64::SP, 0)
+                && matches!(rule(AArch64::X30), None | Some(RegisterRule::SameValue))
+        }
+        _ => has_base(X86_64::RSP, 8) && matches!(rule(X86_64::RA), Some(RegisterRule::Offset(-8))),
+    })
 }

@@ -1,5 +1,6 @@
 //! The calls that `soprof run` counts, against those known from the source.
 
+use crate::support::counted::*;
 use crate::support::*;
 
 const SAMPLERS: [&str; 2] = ["soprof run", "./ordinary soprof run"];
@@ -8,65 +9,6 @@ fn counted(compile: &str) -> Dir {
     let dir = Dir::new().with_ordinary_user();
     dir.build(&format!("{compile} $T/counted.c"), "-pthread $T/counted_main.c -ldl");
     dir
-}
-
-#[track_caller]
-fn check_counts(report: &Report, is_symbolic: bool, context: &str) {
-    let from_exercise = [
-        ("private", 20),
-        ("hidden", 30),
-        ("empty", 40),
-        ("jumper", 60),
-        ("plt_jumper", 70),
-        ("pointer_jumper", 80),
-        ("branching_jumper", 90),
-        ("looping", 100),
-        ("with_cold_part", 110),
-        ("switching", 120),
-        ("picked", 130),
-        ("leaps", 160),
-    ];
-    let check = |callee: &str, callers: &[(&str, u64)]| {
-        let (is_exact, calls) =
-            (report.function(callee)["calls_exact"] == true, report.calls(callee));
-        if !context.contains("-Os") {
-            assert!(is_exact, "{callee} with {context}");
-            return assert_eq!(report.counted_callers(callee), callers, "{callee} with {context}");
-        }
-        // Without padding, the smallest functions have no room for a jump.
-        let all = Some(callers.iter().filter(|call| call.0 != callee).map(|call| call.1).sum());
-        assert!(calls == all || !is_exact && calls <= all, "{callee} with {context}");
-        let is_right = |call: &(&str, &str, Option<u64>, f64)| {
-            call.1 == "indirect" || call.2.is_none() || callers.iter().any(|real| real.0 == call.0)
-        };
-        assert!(report.callers(callee).iter().all(is_right), "{callee} with {context}");
-    };
-    from_exercise.into_iter().for_each(|(callee, calls)| check(callee, &[("exercise", calls)]));
-    check("pointed_to", &[("exercise", 50), ("pointer_jumper", 80)]);
-    check("jumped_to", &[("branching_jumper", 45), ("jumper", 60)]);
-    check("jumped_to_by_plt", &[("plt_jumper", 70)]);
-    check("recursive", &[("exercise", 3), ("recursive", 30)]);
-    check("rarely", &[("with_cold_part", 11)]);
-    check("at_load", &[("constructor", 2), ("destructor", 3)]);
-    check(
-        "exported",
-        &[
-            ("by_dlsym", 8),
-            ("callback", 140),
-            ("exercise", 10),
-            ("in_child", 7),
-            ("in_coroutine", 6),
-            ("in_handler", 5),
-            ("in_thread", 4_000_000),
-        ],
-    );
-    assert_eq!(report.calls("compare"), Some(150), "{context}");
-    let interposed =
-        report.table("calls").into_iter().find(|(name, _)| name.starts_with("interposed"));
-    assert_eq!(interposed.map(|(_, calls)| calls), is_symbolic.then_some(45), "{context}");
-    let doubts = ["not-counted", "tail-calls"]
-        .map(|kind| report.list("notes").any(|note| note["kind"] == kind && note["minor"] != true));
-    assert_eq!(doubts, [context.contains("-Os"); 2], "{context}");
 }
 
 fn check_builds(compiler: &str) {
@@ -143,7 +85,7 @@ fn the_program_and_libc_can_be_counted_too() {
 #[test]
 fn awkward_entries_keep_registers_and_flags_or_are_left_alone() {
     let dir = Dir::new();
-    dir.sh("cc -shared $T/awkward.S -o libx.so");
+    dir.sh("cc -shared $T/awkward_x86_64.S -o libx.so");
     dir.cc("int awkward(void); int main() { return awkward(); }", "-lx");
     dir.sh("./a.out; soprof run -- ./a.out");
     let report = dir.report("");
@@ -168,19 +110,7 @@ fn cxx_fortran_and_rust_are_counted() {
     for compile in ["g++ -O0", "g++ -O2", "clang++ -O0", "clang++ -O2"] {
         let dir = Dir::with_library(&format!("{compile} $T/counted.cpp"));
         dir.sh("soprof run -- ./prog 0");
-        let report = dir.report("--merge-clones");
-        assert_eq!(
-            report.counted_callers("Triangle::sides"),
-            [("forwards", 30), ("run", 10)],
-            "{compile}"
-        );
-        assert_eq!(report.counted_callers("Square::sides"), [("run", 20)], "{compile}");
-        assert_eq!(report.counted_callers("throws"), [("passes", 7)], "{compile}");
-        assert_eq!(
-            report.counted_callers("Guard::~Guard"),
-            [("passes", 7), ("waits", 1)],
-            "{compile}"
-        );
+        check_cxx_counts(&dir.report("--merge-clones"), compile);
     }
     let dir = Dir::new();
     dir.write("x.f90", "subroutine leaf(n)\n n = n + 1\nend\n\
@@ -218,31 +148,15 @@ fn cxx_fortran_and_rust_are_counted() {
 /// `libx.so` has `tiny`, and `a.out` is made of `source`.
 fn with_tiny(source: &str, flags: &str) -> Dir {
     let dir = Dir::new().with_ordinary_user();
-    dir.write(
-        "x.c",
-        "int tiny(int x) { return x + 1; }
-        __attribute__((constructor)) void start(void) { tiny(0); __asm__(\"\"); }",
-    );
-    dir.sh("cc -O2 -g -fPIC -shared x.c -o libx.so");
-    dir.cc(&format!("int tiny(int);\n{source}"), flags);
+    dir.build_tiny();
+    dir.cc_with_tiny(source, flags);
     dir
 }
 
 #[test]
 fn a_plugin_is_counted_each_time_that_it_is_opened_and_by_each_caller() {
-    let source = r#"APART void *work(void *_) {
-          sigset_t all; sigfillset(&all); sigprocmask(SIG_BLOCK, &all, 0);
-          for (int round = 0; round < 6; round++) {
-            void *plugin = dlopen(round % 2 ? "./one.so" : "./two.so", RTLD_LAZY);
-            ((void (*)(void))dlsym(plugin, "enter"))();
-            dlclose(plugin);
-          }
-          sigpending(&all); return (void *)(long)sigismember(&all, SIGURG);
-        }
-        int main() { pthread_t t; void *pending; pthread_create(&t, 0, work, 0); pthread_join(t, &pending); return !!pending; }"#;
-    let dir = with_tiny(source, "");
-    dir.write("p.c", "int tiny(int); void enter(void) { for (int i = 0; i < N; i++) tiny(i); }");
-    dir.sh("cc -fPIC -shared -DN=10 p.c ./libx.so -o one.so; cc -fPIC -shared -DN=20 p.c ./libx.so -o two.so");
+    let dir = with_tiny(scenes::PLUGINS, "");
+    dir.build_plugins();
     dir.sh("./ordinary soprof run --library x -- ./a.out");
     let callers = [("enter (one.so)", 30), ("enter (two.so)", 60), ("start", 6)];
     assert_eq!(dir.report("").counted_callers("tiny"), callers);
@@ -250,12 +164,7 @@ fn a_plugin_is_counted_each_time_that_it_is_opened_and_by_each_caller() {
 
 #[test]
 fn counts_survive_any_end_and_follow_exec() {
-    let source = r#"int main(int argc, char **argv) {
-          for (int i = 0; i < 99; i++) tiny(i);
-          if (argc > 2) execv(argv[0], argv + 1);
-          atoi(argv[1]) ? raise(atoi(argv[1])) : _exit(0);
-        }"#;
-    let dir = with_tiny(source, "-lx");
+    let dir = with_tiny(scenes::ANY_END, "-lx");
     for (arguments, status, calls) in
         [("0", 0, 100), ("9", 137, 100), ("11", 139, 100), ("./a.out 9", 137, 200)]
     {
@@ -265,18 +174,15 @@ fn counts_survive_any_end_and_follow_exec() {
 }
 
 #[test]
+fn children_and_threads_that_come_and_go_lose_nothing() {
+    let dir = with_tiny(scenes::CHILDREN, "-lx");
+    dir.sh("soprof run -- ./a.out");
+    check_children(&dir.report(""));
+}
+
+#[test]
 fn handlers_that_interrupt_the_counting_can_unwind_and_lose_nothing() {
-    let source = r#"#include <execinfo.h>
-        #include <sys/time.h>
-        volatile long handled, short_stacks;
-        void handle(int _) { void *frames[32]; short_stacks += backtrace(frames, 32) < 5; tiny(0); handled++; }
-        int main() {
-          void *frame; backtrace(&frame, 1); signal(SIGALRM, handle); ualarm(500, 500);
-          long calls = 0;
-          for (; handled < 1000; calls++) tiny(0);
-          ualarm(0, 0); printf("%ld %ld", calls + handled + 1, short_stacks);
-        }"#;
-    let dir = with_tiny(source, "-lx");
+    let dir = with_tiny(scenes::UNWINDING_HANDLER, "-lx");
     for run in SAMPLERS {
         let printed = dir.sh(&format!("rm -rf soprof.data; {run} -- ./a.out"));
         assert_eq!(printed, format!("{} 0", dir.report("").calls("tiny").unwrap()));
@@ -360,10 +266,10 @@ fn what_cannot_be_counted_is_said_and_still_has_its_time() {
 
 #[test]
 fn the_program_runs_on_with_its_stubs_when_soprof_is_killed() {
-    let source = r#"void *work(void *_) { for (int i = 0; i < 1000000; i++) tiny(i); return dlopen("libm.so.6", RTLD_NOW); }
-        int main() { pthread_t t; kill(getppid(), SIGKILL); usleep(100000);
-          pthread_create(&t, 0, work, 0); work(0); pthread_join(t, 0); puts("done"); }"#;
-    assert_eq!(with_tiny(source, "-lx").sh("soprof run -- ./a.out | timeout 60 cat"), "done\n");
+    assert_eq!(
+        with_tiny(scenes::ORPHAN, "-lx").sh("soprof run -- ./a.out | timeout 60 cat"),
+        "done\n"
+    );
 }
 
 #[test]

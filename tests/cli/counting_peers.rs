@@ -27,49 +27,7 @@ fn compare_with_callgrind(dir: &Dir, library: &str, command: &str) {
         .sh(&format!("valgrind -q --tool=callgrind {options} --callgrind-out-file=out {command}"));
     assert_eq!(dir.sh(&format!("soprof run --library {library} -- {command}")), theirs);
     let ran = executions(&String::from_utf8_lossy(&dir.read("out")), library);
-    let report = dir.report("");
-    let path = report
-        .list("objects")
-        .find_map(|at| at["path"].as_str().filter(|path| path.contains(library)));
-    let path = path.unwrap();
-    let counted =
-        report.list("functions").filter(|f| f["calls"].is_u64() && f["calls_exact"] == true);
-    let ours: BTreeMap<_, _> = counted
-        .map(|f| {
-            (
-                f["address"].as_u64().unwrap(),
-                f["calls"].as_u64().unwrap() + f["recursive_calls"].as_u64().unwrap(),
-            )
-        })
-        .collect();
-
-    let frames = dir.sh(&format!("readelf --debug-dump=frames {path} | grep -o 'pc=.*'"));
-    let ranges = frames.lines().map(|line| line[3..].split_once("..").unwrap());
-    let ranges: Vec<_> = ranges.map(|(start, end)| (hex(start), hex(end))).collect();
-    let functions: Vec<_> =
-        ranges.into_iter().filter(|(start, _)| ran.contains_key(start)).collect();
-    let (mut uncounted, mut looping) = (Vec::new(), Vec::new());
-    for &(start, end) in &functions {
-        match ours.get(&start) {
-            Some(&calls) if calls == ran[&start] => {}
-            Some(&calls) => {
-                let code = dir
-                    .sh(&format!("objdump -d --start-address={start} --stop-address={end} {path}"));
-                let loops = code
-                    .lines()
-                    .any(|line| line.contains("\tj") && line.contains(&format!(" {start:x} <")));
-                assert!(loops && calls < ran[&start], "{start:x}: {calls}, not {}", ran[&start]);
-                looping.push(start);
-            }
-            None => uncounted.push(start),
-        }
-    }
-    println!(
-        "{library}: {} ran, looping {looping:x?}, not counted {uncounted:x?}",
-        functions.len()
-    );
-    assert!(ours.keys().all(|start| ran.contains_key(start)));
-    assert!(uncounted.len() <= functions.len() / 100, "{uncounted:x?} of {}", functions.len());
+    counted::compare_with_executions(dir, library, &ran, "objdump");
 }
 
 #[test]

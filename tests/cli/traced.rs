@@ -7,7 +7,6 @@ const RUN: &str = "soprof run --sampler portable --frequency 2000";
 const AWAIT: &str = "await() { for i in $(seq 400); do
     grep -q \"^State:.$2\" /proc/$1/status && return; sleep 0.05; done; return 1; }";
 
-#[cfg(target_arch = "x86_64")]
 fn check_blocking_calls(seconds: u32) {
     let dir = Dir::new().with_ordinary_user();
     dir.sh("cc -O2 -pthread $T/blocking.c -o blocking");
@@ -21,13 +20,11 @@ fn check_blocking_calls(seconds: u32) {
 }
 
 #[test]
-#[cfg(target_arch = "x86_64")]
 fn no_blocking_call_returns_early() {
     check_blocking_calls(2);
 }
 
 #[test]
-#[cfg(target_arch = "x86_64")]
 #[ignore = "takes 20 s"]
 fn no_blocking_call_returns_early_in_ten_seconds() {
     check_blocking_calls(10);
@@ -36,35 +33,16 @@ fn no_blocking_call_returns_early_in_ten_seconds() {
 #[test]
 fn handlers_timers_masks_and_children_work() {
     let dir = Dir::new();
-    let source = r#"#include <errno.h>
-        #include <sys/time.h>
-        #include <sys/wait.h>
-        volatile int got[65];
-        void count(int number) { got[number]++; }
-        int main() {
-          unsigned x = 1; int status; sigset_t held; sigemptyset(&held); sigaddset(&held, SIGRTMIN);
-          for (int number = 1; number < 65; number++)
-            sigaction(number, &(struct sigaction){.sa_handler = count}, 0);
-          sigprocmask(SIG_BLOCK, &held, 0);
-          for (int i = 0; i < 100; i++) raise(SIGRTMIN), raise(SIGTRAP);
-          setitimer(ITIMER_PROF, &(struct itimerval){{0, 10000}, {0, 10000}}, 0);
-          SPIN(500000000, x)
-          setitimer(ITIMER_PROF, &(struct itimerval){0}, 0);
-          printf("%d %d %d", got[SIGPROF] > 20, got[SIGTRAP], got[SIGRTMIN]);
-          sigprocmask(SIG_UNBLOCK, &held, 0);
-          ualarm(100000, 100000);
-          printf(" %d %d", got[SIGRTMIN], sleep(20) > 0 && errno == EINTR);
-          ualarm(0, 0); signal(SIGCHLD, SIG_DFL);
-          int child = fork();
-          if (!child) raise(SIGSTOP), _exit(7);
-          waitpid(child, &status, WUNTRACED); printf(" %d", WIFSTOPPED(status));
-          kill(child, SIGCONT);
-          waitpid(child, &status, 0); printf(" %d", WEXITSTATUS(status));
-          fflush(stdout); signal(SIGRTMIN, SIG_DFL); raise(SIGRTMIN);
-        }"#;
-    dir.cc(source, "");
+    dir.cc(scenes::SIGNALS, "");
     let run = dir.run(&format!("{RUN} -- ./a.out"));
     assert_eq!((run.out.as_str(), run.status), ("1 100 0 100 1 1 7", 128 + 34));
+}
+
+#[test]
+fn a_handler_still_cuts_a_call_short() {
+    let dir = Dir::new();
+    dir.cc(scenes::INTERRUPTIONS, "");
+    assert_eq!(dir.sh(&format!("{RUN} -- ./a.out")), "");
 }
 
 #[test]

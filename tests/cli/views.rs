@@ -35,6 +35,18 @@ fn the_views_give_the_shares_and_counts_that_the_source_has() {
 }
 
 #[test]
+fn the_next_commands_show_the_same_samples() {
+    let dir = recorded("cc -O2 -g $T/shares.c", 0.3);
+    let options = "--library libx --hide '^cheap$' --thread='-?prog' --time 0.. --merge-clones";
+    let summary = dir.sh(&format!("soprof --format summary {options}"));
+    let commands = summary.lines().skip_while(|line| *line != "Next:").skip(1);
+    let outputs = Vec::from_iter(commands.map(|command| dir.sh(command)));
+    assert_eq!(outputs.len(), 4, "{summary}");
+    assert!(outputs[1].contains("costly") && !outputs[1].contains("cheap"), "{}", outputs[1]);
+    has(&summary, &[options]);
+}
+
+#[test]
 fn unnamed_code_is_grouped_under_the_function_that_it_ran_beneath() {
     let dir = Dir::new();
     dir.write("x.map", "{ global: run; local: *; };");

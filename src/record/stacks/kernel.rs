@@ -4,8 +4,9 @@ use std::fs;
 use std::time::Duration;
 
 use nix::time::{ClockId, clock_gettime};
+use nix::unistd::{SysconfVar, sysconf};
 
-use crate::capture::Architecture;
+use crate::elf::Architecture;
 
 pub const ARCHITECTURE: Architecture =
     if cfg!(target_arch = "x86_64") { Architecture::X86_64 } else { Architecture::Aarch64 };
@@ -13,6 +14,10 @@ pub const ARCHITECTURE: Architecture =
 /// A number in `/proc/sys/kernel`.
 pub fn setting(name: &str) -> Option<i64> {
     fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
+}
+
+pub fn page_size() -> usize {
+    sysconf(SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(4096) as usize
 }
 
 /// In nanoseconds of the monotonic clock, as events have it.

@@ -3,8 +3,8 @@
 //! One thread only watches the program, so that nothing is lost and nobody waits while the other
 //! opens files, unwinds and adds up.
 
+mod backlog;
 mod clients;
-#[cfg(target_arch = "x86_64")]
 mod count;
 mod files;
 mod kernel;
@@ -18,7 +18,6 @@ mod trace;
 mod watch;
 
 use std::ffi::OsString;
-use std::sync::mpsc;
 use std::time::Duration;
 use std::{panic, thread};
 
@@ -29,13 +28,12 @@ use super::program::{Program, changes_user};
 use super::{Run, Sampling};
 use crate::error::{Error, Result};
 use crate::model::{Clock, Sampler};
+use backlog::Backlog;
 use perf::{Perf, Refusal};
 use saver::Description;
 use target::{Attached, Target};
 use watch::Watch;
 
-/// Rounds that may wait for the collector.
-const BACKLOG: usize = 256;
 const PLAIN_RECORD_WORKS: &str = "Plain `soprof record` still works: it needs no privileges.";
 
 pub struct Session {
@@ -94,15 +92,15 @@ impl Session {
     pub fn run(self, folder: &Folder) -> Result<Run> {
         let Self { mut target, perf, description, counted, refusal, is_quiet } = self;
         portable::make_room_for_descriptors();
-        let (sender, receiver) = mpsc::sync_channel(BACKLOG);
+        let (backlog, messages) = Backlog::new();
         let (watched, saved) = thread::scope(|scope| {
             // The kernel lets go of all that a thread traces when that thread ends.
             let watcher = scope.spawn(|| {
                 let watch =
-                    Watch::start(&mut target, perf, &description, counted.as_deref(), sender)?;
+                    Watch::start(&mut target, perf, &description, counted.as_deref(), backlog)?;
                 watch.run(&folder.place.live)
             });
-            let saved = saver::run(receiver, &description, folder);
+            let saved = saver::run(messages, &description, folder);
             (watcher.join().unwrap_or_else(|cause| panic::resume_unwind(cause)), saved)
         });
         let (status, mut remarks) = match (watched, &refusal) {
@@ -149,34 +147,5 @@ fn describe(sampling: &Sampling, perf: Option<&Perf>) -> Description {
         has_kernel_time: perf.is_none_or(|perf| perf.sees_kernel),
         is_execute_only: false,
         expects_python: sampling.python,
-    }
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-mod count {
-    use super::trace::{Client, Origin, Tracee};
-
-    pub enum Counter {}
-
-    impl Counter {
-        pub fn new(_: &[std::ffi::OsString]) -> Result<Self, String> {
-            Err("soprof can count them only on x86-64".into())
-        }
-
-        pub fn take_events(&mut self) -> Vec<crate::capture::Event> {
-            match *self {}
-        }
-
-        pub fn report(&mut self) {}
-
-        pub fn finish(&mut self) -> Vec<String> {
-            match *self {}
-        }
-    }
-
-    impl Client for Counter {
-        fn started(&mut self, _: Tracee, _: u32, _: Origin) {}
-
-        fn ended(&mut self, _: Tracee) {}
     }
 }

@@ -2,9 +2,9 @@
 
 use std::ffi::OsString;
 use std::mem::take;
-use std::sync::mpsc::{SyncSender, TrySendError};
 use std::time::Instant;
 
+use super::backlog::Backlog;
 use super::clients::Clients;
 use super::count::Counter;
 use super::kernel;
@@ -30,10 +30,9 @@ pub struct Watch<'t> {
     perf: Option<Perf>,
     clients: Clients,
     tracer: Option<Tracer>,
-    collector: SyncSender<Message>,
+    backlog: Backlog,
     /// Those that the collector has not taken yet.
     events: Vec<Event>,
-    is_collector_behind: bool,
     /// Of a process that was running already: when we came, and when it was last seen.
     cpu_times: [Option<CpuTime>; 2],
 }
@@ -44,7 +43,7 @@ impl<'t> Watch<'t> {
         perf: Option<Perf>,
         description: &Description,
         counted: Option<&[OsString]>,
-        collector: SyncSender<Message>,
+        backlog: Backlog,
     ) -> Result<Self, Failure> {
         let sampler =
             perf.is_none().then(|| Portable::new(description.frequency, description.clock.clone()));
@@ -78,9 +77,8 @@ impl<'t> Watch<'t> {
             perf,
             clients,
             tracer,
-            collector,
+            backlog,
             events: Vec::from_iter(why_uncounted.map(nothing_counted)),
-            is_collector_behind: false,
             cpu_times: [cpu_time; 2],
         })
     }
@@ -105,7 +103,8 @@ impl<'t> Watch<'t> {
                 counter.report();
                 next_report = Instant::now() + SAVE_EVERY.max(100 * last_round.elapsed());
             }
-            if self.gather() || is_due {
+            // A traced program must not wait for the collector, so it is sampling that pauses.
+            if (self.gather() || is_due) && !self.backlog.is_full() {
                 self.send_round();
             }
         };
@@ -113,7 +112,7 @@ impl<'t> Watch<'t> {
     }
 
     fn wait(&mut self) {
-        let sampler = self.clients.sampler.as_ref().filter(|_| !self.is_collector_behind);
+        let sampler = self.clients.sampler.as_ref().filter(|_| !self.backlog.is_full());
         let most = sampler.map_or(A_WHILE, |sampler| sampler.time_to_tick().min(A_WHILE));
         self.target.wait(&self.perf.as_ref().map(Perf::buffers).unwrap_or_default(), most);
     }
@@ -123,7 +122,7 @@ impl<'t> Watch<'t> {
         if let Some(tracer) = &mut self.tracer {
             tracer.serve(&mut self.clients);
             // One at a time, so that no thread stands still while the others are looked at.
-            while !self.is_collector_behind
+            while !self.backlog.is_full()
                 && let Some(thread) =
                     self.clients.sampler.as_mut().and_then(Portable::next_to_interrupt)
             {
@@ -160,28 +159,13 @@ impl<'t> Watch<'t> {
         self.perf.is_some() || self.events[known..].iter().any(is_map)
     }
 
-    fn round(&mut self) -> Message {
+    fn send_round(&mut self) {
         // Whatever happened before this moment is in the rings by the time they are read.
         let complete_until = kernel::now();
         if let Some(perf) = &mut self.perf {
             perf.drain(&mut self.events);
         }
-        Message::Round { events: take(&mut self.events), complete_until }
-    }
-
-    /// A traced program must not wait for the collector, so it is sampling that pauses. If the
-    /// collector has failed, the command still runs to its end.
-    fn send_round(&mut self) {
-        let round = match self.is_collector_behind {
-            true => Message::Round { events: take(&mut self.events), complete_until: 0 },
-            false => self.round(),
-        };
-        self.is_collector_behind = false;
-        if let Err(TrySendError::Full(Message::Round { events, .. })) =
-            self.collector.try_send(round)
-        {
-            (self.events, self.is_collector_behind) = (events, true);
-        }
+        self.backlog.add(Message::Round { events: take(&mut self.events), complete_until });
     }
 
     fn finish(mut self, status: u8) -> Result<(u8, Vec<String>), Failure> {
@@ -202,9 +186,8 @@ impl<'t> Watch<'t> {
         };
         self.gather();
         let is_command = matches!(self.target, Target::Command(_));
-        for message in [self.round(), Message::Ended { cpu, is_command }] {
-            let _ = self.collector.send(message);
-        }
+        self.send_round();
+        self.backlog.add(Message::Ended { cpu, is_command });
         Ok((status, remarks))
     }
 }

@@ -1,10 +1,12 @@
 //! A scratch folder with a shell in it. There `$T` is `testlibs`, `$S` is `tests/samples`, and
-//! `soprof` is the binary under test. A missing tool fails the test.
+//! `soprof` is the binary under test. Its `bin` is searched for tools first. A missing tool fails the test.
 
+pub mod counted;
 pub mod plant;
 pub mod pprof;
 pub mod programs;
 mod report;
+pub mod scenes;
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -117,7 +119,8 @@ impl Dir {
         let binaries = Path::new(env!("CARGO_BIN_EXE_soprof")).parent().unwrap();
         let mut command = Command::new("sh");
         command.args(["-ec", script]).current_dir(&self.0).stdin(Stdio::null());
-        command.env("PATH", format!("{}:{}", binaries.display(), env::var("PATH").unwrap()));
+        let (own, path) = (self.path("bin"), env::var("PATH").unwrap());
+        command.env("PATH", format!("{}:{}:{path}", binaries.display(), own.display()));
         command.env("T", format!("{ROOT}/testlibs")).env("S", format!("{ROOT}/tests/samples"));
         command.env("DEBUGINFOD_URLS", "").env("DEBUGINFOD_CACHE_PATH", self.path("cache"));
         command.env("PERF_BUILDID_DIR", self.path("no-cache"));

@@ -1,13 +1,15 @@
 //! Keeps up with what a process loads and closes, and changes the objects that are wanted.
 
 use std::ops::Range;
+use std::rc::Rc;
 use std::{fs, io};
 
 use nix::libc;
 
-use super::Counter;
+use super::modules::Counted;
 use super::process::{self, Layout, Loaded, Process};
 use super::remote::Remote;
+use super::{Counter, machine};
 use crate::capture::EventKind;
 use crate::error::without_number;
 use crate::paths::file_name;
@@ -114,7 +116,8 @@ impl Counter {
             }
             visit.process.arena =
                 Some(self.arena.map(&remote, pid, visit.layout.vdso.unwrap_or(0))?);
-            remote.registers.gs_base = self.give_slot(tracee, &visit.process).unwrap_or(0);
+            visit.process.first_counters = self.give_slot(tracee, &visit.process).unwrap_or(0);
+            machine::give_first_counters(&mut remote, visit.process.first_counters);
         }
         if let Some(room) = work.hook {
             let stubs = process::install_hook(&remote, &mut visit.layout, room)?;
@@ -126,10 +129,14 @@ impl Counter {
     }
 
     fn install(&mut self, remote: &Remote, visit: &mut Visit, index: usize) {
-        let Loaded { code, module, stubs } = &mut visit.process.loaded[index];
+        let Process { loaded, first_counters, .. } = &mut visit.process;
+        let Loaded { code, module, stubs } = &mut loaded[index];
         let name = file_name(&code.path);
         let planned = self.modules.plan(*module, visit.tracee.0, code);
-        match planned.map(|counted| process::install(remote, &mut visit.layout, &counted, code)) {
+        let install = |counted: Rc<Counted>| {
+            process::install(remote, &mut visit.layout, &counted, code, *first_counters)
+        };
+        match planned.map(install) {
             Ok(Ok(new)) => self.tell(visit.pid, EventKind::Stubs(stubs.insert(new).clone())),
             Ok(Err(error)) => self.fail(visit.tracee, &name, &error),
             Err(cause) => drop(self.failures.insert(format!("{name} was not counted: {cause}."))),

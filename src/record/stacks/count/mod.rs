@@ -4,33 +4,39 @@
 mod arena;
 mod harvest;
 mod loading;
+#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
+mod machine;
 mod modules;
 mod process;
 mod remote;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::fs::File;
 use std::mem::take;
-use std::os::unix::fs::FileExt;
 
-use nix::libc::{self, user_regs_struct};
 use rustc_hash::FxHashMap;
 
-use super::kernel;
-use super::trace::{Client, Origin, Status, Tracee, sanitizer};
+use super::kernel::{self, ARCHITECTURE};
+use super::trace::{Client, Origin, Status, Tracee, registers, sanitizer};
 use crate::capture::{Counts, Event, EventKind};
 use crate::error::without_number;
 use crate::model::Coverage;
-use crate::patch::HOOK_SIGNAL;
+use crate::patch::{HOOK_SIGNAL, Hook};
 use arena::{Arena, SHARED, Slot};
 use harvest::Harvest;
 use loading::Occasion;
 use modules::Modules;
 use process::Process;
 
-const CODE_SEGMENT_64: u64 = 0x33;
-const RETURN: u8 = 0xc3;
+/// Whose counters a new thread can use.
+#[cfg_attr(target_arch = "x86_64", expect(dead_code))]
+enum Sharing {
+    Own,
+    /// Those of its maker, which waits meanwhile.
+    InTurn,
+    AtOnce,
+}
 
 struct Thread {
     pid: u32,
@@ -95,10 +101,8 @@ impl Counter {
     pub fn finish(&mut self) -> Vec<String> {
         // Processes that run on must not go on signalling themselves.
         for (pid, process) in &self.processes {
-            if let Some((_, room)) = process.hook
-                && let Ok(memory) = File::options().write(true).open(format!("/proc/{pid}/mem"))
-            {
-                let _ = memory.write_all_at(&[RETURN], room);
+            if let Some((_, room)) = process.hook {
+                let _ = remote::write_memory(*pid, room, &Hook::return_instruction(ARCHITECTURE));
             }
         }
         self.failures.extend(self.modules.misses());
@@ -121,7 +125,7 @@ impl Counter {
         }
     }
 
-    /// Returns the value for its GS base.
+    /// Returns the address of its counters.
     fn give_slot(&mut self, tracee: Tracee, process: &Process) -> Option<u64> {
         let (view, thread) = (process.arena?, self.threads.get_mut(&tracee)?);
         let slot = *thread.slot.insert(self.arena.take(view));
@@ -132,6 +136,23 @@ impl Counter {
             self.failures.insert(failure.into());
         }
         Some(view.address_of(slot))
+    }
+
+    fn equip(&mut self, tracee: Tracee, process: &Process) {
+        let is_exact = match machine::sharing(tracee) {
+            Sharing::Own => (self.give_slot(tracee, process))
+                .and_then(|own| machine::give_counters(tracee, own, process.first_counters))
+                .is_some(),
+            Sharing::InTurn => true,
+            Sharing::AtOnce => false,
+        };
+        // One that was killed meanwhile makes no more calls.
+        if !is_exact && tracee.registers().is_some() {
+            self.is_partial = true;
+            let failure = "A thread could not be given counters of its own, so any count may be \
+                           too low. That takes a thread pointer of its own, as pthreads have.";
+            self.failures.insert(failure.into());
+        }
     }
 }
 
@@ -144,7 +165,7 @@ impl Client for Counter {
         let Origin::Spawned { parent_pid } = origin else {
             self.processes.insert(pid, Process { threads: 1, ..Process::default() });
             // Until `execve` has returned, the thread can make no other system call.
-            if remote::to_system_call(tracee).is_some_and(|at| at.cs == CODE_SEGMENT_64) {
+            if remote::to_system_call(tracee).is_some_and(|at| registers::is_64_bit(&at)) {
                 self.look(tracee, pid, Occasion::Start);
             }
             return;
@@ -155,9 +176,8 @@ impl Client for Counter {
             Process { threads: 0, ..parent }
         });
         process.threads += 1;
-        if let Some((gs_base, registers)) = self.give_slot(tracee, &process).zip(tracee.registers())
-        {
-            tracee.set_registers(user_regs_struct { gs_base, ..registers });
+        if process.arena.is_some() {
+            self.equip(tracee, &process);
         }
         self.processes.insert(pid, process);
     }
@@ -167,15 +187,14 @@ impl Client for Counter {
         else {
             return signal;
         };
-        let process = &self.processes[&pid];
+        let (process, pc) = (&self.processes[&pid], registers::position(&at).pc);
         let is_in_stubs = |pc| process.stubs().any(|stubs| stubs.contains(pc));
-        if process.hook.as_ref().is_some_and(|(hook, _)| hook.addresses.contains(&at.rip)) {
-            if signal == HOOK_SIGNAL && at.orig_rax == libc::SYS_tgkill as u64 {
+        if process.hook.as_ref().is_some_and(|(hook, _)| hook.addresses.contains(&pc)) {
+            if signal == HOOK_SIGNAL && machine::has_just_signalled(&at) {
                 self.look(tracee, pid, Occasion::Hook);
                 return 0;
             }
-        } else if is_in_stubs(at.rip)
-            && Status::read(tracee.0).is_some_and(|it| it.has_handler(signal))
+        } else if is_in_stubs(pc) && Status::read(tracee.0).is_some_and(|it| it.has_handler(signal))
         {
             return remote::step_out(tracee, signal, is_in_stubs);
         }

@@ -12,7 +12,7 @@ use crate::elf::{Binary, Finder, Store, is_system_path};
 use crate::english::list;
 use crate::model::Skip;
 use crate::patch::counters::RECORDS;
-use crate::patch::{self, Plan};
+use crate::patch::{Hook, Plan};
 use crate::paths::{base_name, file_name, has_in_name, is_bare, is_library_name, nearest};
 use crate::record::stacks::kernel;
 use crate::record::stacks::source::{Sighting, Version};
@@ -69,13 +69,14 @@ impl Counted {
 
     /// What was added to its addresses, given one of its mappings of code.
     pub fn bias(&self, code: &MappedCode) -> Option<u64> {
+        let page = kernel::page_size() as u64;
         let end = code.offset + (code.addresses.end - code.addresses.start);
         let is_there = |&&(ref range, offset): &&(Range<u64>, u64)| {
-            offset & !0xfff == code.offset
-                && (offset + (range.end - range.start)).next_multiple_of(0x1000) == end
+            offset & !(page - 1) == code.offset
+                && (offset + (range.end - range.start)).next_multiple_of(page) == end
         };
         let (range, _) = self.segments.iter().find(is_there)?;
-        Some(code.addresses.start.wrapping_sub(range.start & !0xfff))
+        Some(code.addresses.start.wrapping_sub(range.start & !(page - 1)))
     }
 
     pub fn skipped(&self) -> impl Iterator<Item = (FilePlace, Skip)> {
@@ -188,7 +189,7 @@ impl Modules {
             let find = |binary: &Binary| {
                 let (_, entry) =
                     binary.file.dynamic.exports().find(|(name, _)| *name == LOADER_HOOK)?;
-                let room = patch::room_in_empty_function(binary, entry)?;
+                let room = Hook::room_in(binary, entry)?;
                 let (range, offset) = segments(binary).find(|(range, _)| range.contains(&room))?;
                 Some(offset + (room - range.start))
             };

@@ -1,20 +1,16 @@
 //! One process under the counter: what it has loaded, and putting stubs into it.
 
-use std::ffi::OsStr;
 use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
 use std::{fs, io};
 
 use super::arena::View;
 use super::modules::{Counted, ModuleId};
 use super::remote::Remote;
 use crate::capture::{FilePlace, MapLine, MappedCode, Stubs};
-use crate::patch;
+use crate::patch::{self, Hook};
+use crate::record::stacks::kernel::{ARCHITECTURE, page_size};
 use crate::record::stacks::trace::sanitizer;
 
-const PAGE: u64 = 4096;
-/// An object spans at most 1 GiB, so from this near its stubs reach all of it.
-const REACH: u64 = 900 << 20;
 /// The kernel maps nothing below this.
 const LOWEST: u64 = 1 << 16;
 const LONGEST_WRITE: u64 = 1 << 20;
@@ -25,6 +21,8 @@ pub struct Layout {
     pub code: Vec<MappedCode>,
     used: Vec<Range<u64>>,
     pub vdso: Option<u64>,
+    /// Its lowest address so far.
+    stack: Option<u64>,
     pub has_leak_sanitizer: bool,
 }
 
@@ -33,28 +31,29 @@ impl Layout {
         let text = fs::read(format!("/proc/{tid}/maps")).unwrap_or_default();
         let lines: Vec<_> = MapLine::parse_all(&text).collect();
         let files = lines.iter().filter(|line| line.is_code && line.path.starts_with(b"/"));
-        let vdso = lines.iter().find(|line| OsStr::from_bytes(line.path) == "[vdso]");
+        let start_of = |name: &[u8]| Some(lines.iter().find(|at| at.path == name)?.addresses.start);
         Self {
             code: files.map(MapLine::as_code).collect(),
             used: lines.iter().map(|line| line.addresses.clone()).collect(),
-            vdso: vdso.map(|line| line.addresses.start),
+            vdso: start_of(b"[vdso]"),
+            stack: start_of(b"[stack]"),
             has_leak_sanitizer: lines.iter().any(sanitizer::shows_in),
         }
     }
 
-    /// Free places for so many `bytes` near `address`, best first. Those below it come first, since
-    /// a program's heap grows upward from it.
-    fn places_near(&self, address: u64, bytes: u64) -> Vec<u64> {
+    /// Free places for so many `bytes` within reach of `code`, best first. Those below it come
+    /// first, and all keep away from a heap that grows upward and a stack that grows downward.
+    fn places_near(&self, code: &Range<u64>, bytes: u64) -> Vec<u64> {
+        let (page, reach) = (page_size() as u64, patch::reach(ARCHITECTURE));
         let starts = [LOWEST].into_iter().chain(self.used.iter().map(|used| used.end));
         let gaps = starts.zip(self.used.iter().map(|used| used.start));
-        let highest = |(start, end): (u64, u64)| {
-            let place = end
-                .min((address + REACH) & !(PAGE - 1))
-                .checked_sub(bytes.next_multiple_of(PAGE))?;
-            (place >= start && place.abs_diff(address) <= REACH).then_some(place)
+        let best = |(start, end): (u64, u64)| {
+            let lowest = start.max(code.end.saturating_sub(reach)).next_multiple_of(page);
+            let highest = end.min(code.start + reach).checked_sub(bytes)? & !(page - 1);
+            (lowest <= highest).then_some(if Some(end) == self.stack { lowest } else { highest })
         };
-        let mut places: Vec<_> = gaps.filter_map(highest).collect();
-        places.sort_by_key(|&place| (place > address, place.abs_diff(address)));
+        let mut places: Vec<_> = gaps.filter_map(best).collect();
+        places.sort_by_key(|&place| (place > code.start, place.abs_diff(code.start)));
         places
     }
 
@@ -62,16 +61,16 @@ impl Layout {
     fn map_near(
         &mut self,
         remote: &Remote,
-        address: u64,
+        near: Range<u64>,
         bytes: u64,
         code: impl Fn(u64) -> Vec<u8>,
     ) -> io::Result<u64> {
         let mut outcome = Err(io::Error::other("there are no free addresses near it"));
-        for place in self.places_near(address, bytes) {
+        for place in self.places_near(&near, bytes) {
             outcome = remote.map_code(place, &code(place));
             if !outcome.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AlreadyExists) {
                 let position = self.used.partition_point(|used| used.start < place);
-                self.used.insert(position, place..(place + bytes).next_multiple_of(PAGE));
+                self.used.insert(position, place..place + bytes);
                 break;
             }
         }
@@ -92,6 +91,8 @@ pub struct Process {
     /// In the order of their addresses.
     pub loaded: Vec<Loaded>,
     pub arena: Option<View>,
+    /// The address of those of the thread that the arena was mapped for.
+    pub first_counters: u64,
     /// Our hook's code, and where the jump to it is.
     pub hook: Option<(Stubs, u64)>,
     /// Whether ld.so has loaded what the program is linked with.
@@ -115,14 +116,15 @@ impl Process {
 
 /// Makes the empty function with `room` for a jump stop its thread for us.
 pub fn install_hook(remote: &Remote, layout: &mut Layout, room: u64) -> io::Result<Stubs> {
-    let code = patch::loader_hook();
-    let start = layout.map_near(remote, room, code.len() as u64, |_| code.clone())?;
-    let distance = (start.wrapping_sub(room + 5) as u32).to_le_bytes();
-    remote.write(room, &[&[0xe9], &distance[..]].concat())?;
+    let hook = Hook::new(ARCHITECTURE);
+    let length = hook.bytes.len() as u64;
+    let start = layout.map_near(remote, room..room, length, |_| hook.bytes.clone())?;
+    remote.write(room, hook.jump(room, start).bytes())?;
     Ok(Stubs {
-        addresses: start..start + code.len() as u64,
+        addresses: start..start + length,
         bias: 0,
         moved: [].into(),
+        framed: hook.framed.into(),
         hops: [].into(),
     })
 }
@@ -133,20 +135,23 @@ pub fn install(
     layout: &mut Layout,
     counted: &Counted,
     code: &MappedCode,
+    first_counters: u64,
 ) -> io::Result<Stubs> {
     let bias = counted.bias(code).ok_or(io::Error::other("it was not loaded as ld.so does"))?;
     let plan = &counted.plan;
     let relative = |place: u64| place.wrapping_sub(bias) as i64;
-    let start = layout.map_near(remote, code.addresses.start, plan.stub_bytes(), |place| {
-        plan.stubs_at(relative(place))
+    let span = plan.span.start.wrapping_add(bias)..plan.span.end.wrapping_add(bias);
+    let start = layout.map_near(remote, span, plan.stub_bytes(), |place| {
+        plan.stubs_at(relative(place), first_counters)
     })?;
+    let page = page_size() as u64;
     let mut changes = plan.edits(relative(start)).peekable();
     while let Some(first) = changes.next() {
         // Pages without a change stay shared with the file.
         let mut run = vec![first];
         let limit = run[0].address + LONGEST_WRITE;
         while let Some(near) =
-            changes.next_if(|next| next.address < limit.min(run[run.len() - 1].address + PAGE))
+            changes.next_if(|next| next.address < limit.min(run[run.len() - 1].address + page))
         {
             run.push(near);
         }
@@ -164,6 +169,7 @@ pub fn install(
         addresses: start..start + plan.stub_bytes(),
         bias,
         moved: plan.moved.clone(),
+        framed: plan.framed.clone(),
         hops: plan.hops.clone(),
     })
 }

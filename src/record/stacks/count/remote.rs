@@ -8,13 +8,10 @@ use std::os::unix::fs::FileExt;
 use nix::errno::Errno;
 use nix::libc::{self, c_long, user_regs_struct};
 
+use super::machine::{self, GADGET, GADGET_OFFSET};
+use crate::record::stacks::trace::registers::{self, position};
 use crate::record::stacks::trace::{Stop, Tracee};
 
-/// `syscall; xor edx, edx; ret`. If soprof dies meanwhile, the thread returns to where it was, and
-/// the only register that matters there is rdx, which is 0 at a program's start.
-const GADGET: [u8; 5] = [0x0f, 0x05, 0x31, 0xd2, 0xc3];
-/// The vDSO is executable from its ELF header on, which has unused bytes here.
-const SPARE_IN_HEADER: u64 = 9;
 const BELOW_RED_ZONE: u64 = 256;
 const MOST_STEPS: u32 = 2000;
 /// The kernel forgets the handler of one of these if it is raised while blocked.
@@ -23,19 +20,22 @@ const FAULTS: [i32; 6] =
 
 /// The thread gets its registers back when this is dropped.
 pub struct Remote {
-    tracee: Tracee,
+    pub tracee: Tracee,
     pub registers: user_regs_struct,
     memory: File,
     gadget: u64,
+    /// What the gadget has replaced.
+    header: Vec<u8>,
 }
 
 impl Remote {
     /// The thread must be at its program's start or in our hook, where no handler can run.
     pub fn new(tracee: Tracee, vdso: Option<u64>) -> io::Result<Self> {
-        let gadget = vdso.ok_or(io::Error::other("the process has no vDSO"))? + SPARE_IN_HEADER;
-        let memory = File::options().write(true).open(format!("/proc/{}/mem", tracee.0))?;
+        let gadget = vdso.ok_or(io::Error::other("the process has no vDSO"))? + GADGET_OFFSET;
+        let (memory, header) = (open_memory(tracee.0)?, tracee.read(gadget, GADGET.len()));
+        let registers = tracee.registers().ok_or(Errno::ESRCH)?;
         memory.write_all_at(&GADGET, gadget)?;
-        Ok(Self { tracee, registers: tracee.registers().ok_or(Errno::ESRCH)?, memory, gadget })
+        Ok(Self { tracee, registers, memory, gadget, header })
     }
 
     /// Also where the process itself may not write.
@@ -50,17 +50,10 @@ impl Remote {
     }
 
     pub fn call<const N: usize>(&self, number: c_long, arguments: [u64; N]) -> io::Result<u64> {
-        let [rdi, rsi, rdx, r10, r8, r9] =
-            std::array::from_fn(|at| *arguments.get(at).unwrap_or(&0));
-        // `ret` must leave the stack pointer as it was. Our hook keeps nothing at that very word.
-        let rsp = self.registers.rsp - 8;
-        self.write(rsp, &self.registers.rip.to_le_bytes())?;
-        let (rip, rax, orig_rax) = (self.gadget, number as u64, u64::MAX);
-        let ours =
-            user_regs_struct { rip, rsp, rax, orig_rax, rdi, rsi, rdx, r10, ..self.registers };
-        self.tracee.set_registers(user_regs_struct { r8, r9, ..ours });
+        let arguments = std::array::from_fn(|at| *arguments.get(at).unwrap_or(&0));
+        self.tracee.set_registers(machine::for_call(self, self.gadget, number, arguments)?);
         let end = to_system_call(self.tracee).and_then(|_| to_system_call(self.tracee));
-        match end.ok_or(Errno::ESRCH)?.rax as i64 {
+        match registers::result(&end.ok_or(Errno::ESRCH)?) {
             error @ -4095..0 => Err(io::Error::from_raw_os_error(-error as i32)),
             result => Ok(result as u64),
         }
@@ -68,7 +61,7 @@ impl Remote {
 
     /// Returns a descriptor in the process.
     pub fn open(&self, path: &str) -> io::Result<u64> {
-        let place = self.registers.rsp - BELOW_RED_ZONE;
+        let place = position(&self.registers).stack_pointer - BELOW_RED_ZONE;
         self.write(place, format!("{path}\0").as_bytes())?;
         let flags = libc::O_RDWR | libc::O_CLOEXEC | libc::O_NOCTTY | libc::O_NONBLOCK;
         self.call(libc::SYS_openat, [libc::AT_FDCWD as u64, place, flags as u64])
@@ -91,8 +84,17 @@ impl Remote {
 impl Drop for Remote {
     fn drop(&mut self) {
         self.tracee.set_registers(self.registers);
-        let _ = self.write(self.gadget, &[0; GADGET.len()]);
+        let _ = self.write(self.gadget, &self.header);
     }
+}
+
+fn open_memory(tid: u32) -> io::Result<File> {
+    File::options().write(true).open(format!("/proc/{tid}/mem"))
+}
+
+/// The process need not be stopped.
+pub fn write_memory(tid: u32, address: u64, bytes: &[u8]) -> io::Result<()> {
+    open_memory(tid)?.write_all_at(bytes, address)
 }
 
 /// Runs the thread to its next entry to or exit from a system call.
@@ -128,7 +130,7 @@ pub fn step_out(tracee: Tracee, mut signal: i32, stubs: impl Fn(u64) -> bool) ->
         tracee.step(std::mem::take(&mut signal));
         match tracee.await_stop() {
             Some(Stop::Signal(libc::SIGTRAP))
-                if tracee.registers().is_some_and(|at| stubs(at.rip)) => {}
+                if tracee.registers().is_some_and(|at| stubs(position(&at).pc)) => {}
             Some(Stop::Interrupted) => {}
             Some(Stop::Signal(other)) if other != libc::SIGTRAP => {
                 signal = other;

@@ -9,8 +9,8 @@ use nix::sched::sched_getaffinity;
 use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::{Pid, geteuid};
 
-use super::ring::page_size;
 use crate::record::job::Job;
+use crate::record::stacks::kernel::page_size;
 use crate::record::stacks::kernel::setting;
 
 const LARGEST_RING: usize = 8 << 20;

@@ -7,11 +7,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use memmap2::{MmapOptions, MmapRaw};
 use nix::errno::Errno;
 use nix::libc::CLOCK_MONOTONIC;
-use nix::unistd::{SysconfVar, sysconf};
 use perf_event_open_sys::bindings::*;
 
 use crate::capture::PerfRecords;
-use crate::record::stacks::kernel::ARCHITECTURE;
+use crate::record::stacks::kernel::{ARCHITECTURE, page_size};
 
 /// A record's size is 16 bits, and the registers need some of that.
 const MOST_STACK_BYTES: usize = 63 << 10;
@@ -108,10 +107,6 @@ impl AsFd for Ring {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.event.as_fd()
     }
-}
-
-pub fn page_size() -> usize {
-    sysconf(SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(4096) as usize
 }
 
 /// The format of this machine's rings.

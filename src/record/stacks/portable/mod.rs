@@ -16,7 +16,7 @@ use nix::unistd::Pid;
 use rustc_hash::FxHashMap;
 
 use super::kernel::{self, ARCHITECTURE};
-use super::trace::{Client, Origin, Tracee, for_unwinding, sanitizer};
+use super::trace::{Client, Origin, Tracee, registers, sanitizer};
 use crate::capture::{Event, EventKind, Registers, Snapshot, Weight};
 use crate::model::Clock;
 use ledger::{Ledger, Usage};
@@ -280,7 +280,7 @@ impl Portable {
         if is_unsettled {
             self.look_at_maps(tracee, pid);
         }
-        let registers = for_unwinding(&all);
+        let registers = registers::for_unwinding(&all);
         let pointer = registers.values[usize::from(ARCHITECTURE.stack_pointer().0)]?;
         let stack = tracee.read(pointer, self.processes.get(&pid)?.maps.stack_length(pointer));
         match is_unsettled {

@@ -2,6 +2,8 @@
 
 use nix::libc::{self, c_long, user_regs_struct};
 
+use crate::record::stacks::trace::{SystemCall, Tracee};
+
 /// Calls that mostly wait, in a thread that sleeps at times.
 const WAITING_CALLS: &[c_long] = &[
     libc::SYS_accept,
@@ -29,7 +31,7 @@ const WAITING_CALLS: &[c_long] = &[
 ];
 
 /// `may_have_woken` says that the thread sleeps at times, and had no CPU when it was asked to stop.
-pub fn is_waiting(tracee: super::Tracee, all: &user_regs_struct, may_have_woken: bool) -> bool {
+pub fn is_waiting(tracee: Tracee, all: &user_regs_struct, may_have_woken: bool) -> bool {
     system_call(tracee, all).is_some_and(|(number, was_cut_short)| {
         WAITING_CALLS.contains(&number) && (was_cut_short || may_have_woken)
     })
@@ -37,19 +39,18 @@ pub fn is_waiting(tracee: super::Tracee, all: &user_regs_struct, may_have_woken:
 
 /// The call that it is in, and whether our interruption ended that.
 #[cfg(target_arch = "x86_64")]
-fn system_call(_: super::Tracee, all: &user_regs_struct) -> Option<(c_long, bool)> {
-    // The kernel's own results for a call that is to be made again.
-    const RESTARTS: std::ops::RangeInclusive<i64> = -516..=-512;
+fn system_call(_: Tracee, all: &user_regs_struct) -> Option<(c_long, bool)> {
     let result = all.rax as i64;
-    let was_cut_short = result == -i64::from(libc::EINTR) || RESTARTS.contains(&result);
+    let was_cut_short = result == -i64::from(libc::EINTR) || SystemCall::RESTARTS.contains(&result);
     Some((all.orig_rax as c_long, was_cut_short))
 }
 
 /// A call that is to be made again has had its program counter put back already.
 #[cfg(target_arch = "aarch64")]
-fn system_call(tracee: super::Tracee, all: &user_regs_struct) -> Option<(c_long, bool)> {
-    const SVC: u64 = 0xd400_0001;
+fn system_call(tracee: Tracee, all: &user_regs_struct) -> Option<(c_long, bool)> {
+    const SVC: u64 = SystemCall::SVC as u64;
     let around = tracee.read_word(all.pc.wrapping_sub(4))?;
     let (is_after, is_at) = (around & 0xffff_ffff == SVC, around >> 32 == SVC);
-    (is_after || is_at).then_some((all.regs[8] as c_long, is_at))
+    let was_cut_short = is_at || all.regs[0] as i64 == -i64::from(libc::EINTR);
+    (is_after || is_at).then_some((all.regs[8] as c_long, was_cut_short))
 }

@@ -2,10 +2,11 @@
 //! job control and system calls work as they do without it. Clients do the measuring.
 
 mod refusal;
-#[cfg(target_arch = "x86_64")]
+pub mod registers;
 mod repair;
 pub mod sanitizer;
 mod status;
+mod system_call;
 mod tracee;
 
 use std::collections::BTreeSet;
@@ -22,7 +23,8 @@ use crate::record::child::A_WHILE;
 use crate::record::program::changes_user;
 use repair::Repair;
 pub use status::Status;
-pub use tracee::{Stop, Tracee, for_unwinding};
+pub use system_call::SystemCall;
+pub use tracee::{Stop, Tracee};
 
 const LONGEST_FAREWELL: Duration = Duration::from_secs(1);
 
@@ -229,23 +231,5 @@ impl Tracer {
             _ => tracee.resume(signal),
         }
         client.resumed(tracee);
-    }
-}
-
-/// Here the kernel has overwritten a call's first argument with its result by the time that the
-/// thread stops, so the call cannot be made again.
-#[cfg(target_arch = "aarch64")]
-mod repair {
-    #[derive(Default)]
-    pub struct Repair {}
-
-    impl Repair {
-        pub fn mend(&mut self, _: super::Tracee, _: super::Stop) -> bool {
-            false
-        }
-
-        pub fn give_up(&mut self) -> bool {
-            false
-        }
     }
 }

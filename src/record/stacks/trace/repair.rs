@@ -1,112 +1,148 @@
-//! Undoes what a stop does to a system call on x86-64.
+//! Undoes what a stop does to a system call.
 //!
 //! Two things cut a call short only under a tracer: our own interruption, and a signal that the
 //! program ignores, such as SIGCHLD. The kernel restarts most calls. The rest fail with EINTR, or
-//! return having moved only a part of their data.
+//! return having moved only a part of their data. A second call mends that.
 
 use std::fs;
 use std::time::{Duration, Instant};
 
-use nix::libc::{self, c_long, user_regs_struct};
+use nix::libc;
 
-use super::{Status, Stop, Tracee};
+use super::registers::{self, Position};
+use super::{Status, Stop, SystemCall, Tracee};
 
-const EINTR: u64 = -libc::EINTR as u64;
-/// Tells the kernel to make the call again, or to give EINTR if a handler runs first.
-const ERESTARTNOHAND: u64 = -514_i64 as u64;
-const CODE_SEGMENT_64: u64 = 0x33;
-const CLOSE_32: c_long = 6;
+const EINTR: i64 = -libc::EINTR as i64;
 /// Devices that always fill a buffer, unless a signal comes.
 const ENDLESS: [&str; 3] = ["/dev/zero", "/dev/urandom", "/dev/random"];
+/// A handler that has not returned after so many has left by `longjmp`.
+const MOST_STOPS_IN_HANDLER: u32 = 200;
 
 #[derive(Default)]
 pub struct Repair {
-    rest: Option<Rest>,
-    restarted: Option<Restarted>,
+    mending: Option<Mending>,
+    handler: Option<Handler>,
     has_given_up: bool,
 }
 
-/// A second call, which moves the rest of a transfer.
-struct Rest {
-    /// As the first call left them.
-    registers: user_regs_struct,
-    is_entered: bool,
+struct Mending {
+    /// As the program made it, with its result so far.
+    call: SystemCall,
+    /// Its timeout starts anew each time that it is made again, so we keep the first.
+    deadline: Option<Instant>,
+    second_call: Phase,
 }
 
-/// A call whose timeout starts anew each time that it is made again.
-struct Restarted {
-    deadline: Instant,
-    is_entered: bool,
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Prepared,
+    Entered,
+    CutShort,
+}
+
+/// One that has rightly cut a call short. It is followed until the thread is past that call.
+struct Handler {
+    returns_to: Position,
+    has_returned: bool,
+    stops: u32,
 }
 
 impl Repair {
     /// Returns whether the thread should stop at its next entry to or exit from a system call.
     pub fn mend(&mut self, tracee: Tracee, stop: Stop) -> bool {
-        if stop == Stop::SystemCall {
-            return self.follow(tracee);
+        match stop {
+            Stop::SystemCall => self.follow(tracee),
+            Stop::Interrupted | Stop::Signal(_) => drop(self.prepare(tracee, stop)),
+            _ => self.withdraw(tracee),
         }
-        if let Some(rest) = self.rest.take() {
-            tracee.set_registers(rest.registers);
-        }
-        let deadline = self.restarted.take().map(|call| call.deadline);
-        let is_ours = matches!(stop, Stop::Interrupted | Stop::Signal(_));
-        let registers = if is_ours { tracee.registers() } else { None };
-        let Some(registers) = registers.filter(|at| at.orig_rax as i64 >= 0) else { return false };
-        if registers.rax == EINTR || registers.rax == ERESTARTNOHAND && deadline.is_some() {
-            self.restart(tracee, registers, deadline);
-        } else if let Some(rest) = rest_of(tracee, registers).filter(|_| !self.has_given_up)
-            && !runs_handler(tracee, stop)
-        {
-            tracee.set_registers(rest);
-            self.rest = Some(Rest { registers, is_entered: false });
-        }
-        self.rest.is_some() || self.restarted.is_some()
+        self.mending.is_some() || self.handler.is_some()
     }
 
     /// Returns whether the thread must be stopped once more before it is left alone.
     pub fn give_up(&mut self) -> bool {
         self.has_given_up = true;
-        self.rest.is_some()
+        self.mending.as_ref().is_some_and(|mending| mending.call.result != EINTR)
     }
 
-    fn restart(&mut self, tracee: Tracee, call: user_regs_struct, deadline: Option<Instant>) {
-        let is_64_bit = call.cs == CODE_SEGMENT_64;
-        // Its descriptor is closed all the same.
-        if call.orig_rax as c_long == if is_64_bit { libc::SYS_close } else { CLOSE_32 } {
-            return;
+    /// Gives the thread the registers that the first call left.
+    fn withdraw(&mut self, tracee: Tracee) {
+        if let Some(mending) = &mut self.mending {
+            tracee.set_registers(mending.call.returning());
+            mending.second_call = Phase::CutShort;
         }
-        let mut rax = ERESTARTNOHAND;
-        if let Some((timeout, result)) = timeout_of(tracee, &call).filter(|_| is_64_bit)
-            && let Some(deadline) = deadline.or(Instant::now().checked_add(timeout))
+    }
+
+    fn prepare(&mut self, tracee: Tracee, stop: Stop) -> Option<()> {
+        self.withdraw(tracee);
+        let (mut call, deadline) = match self.mending.take() {
+            Some(Mending { call, deadline, .. }) => (call, deadline),
+            None => (SystemCall::left_by(tracee)?, None),
+        };
+        let position = registers::position(&call.returning());
+        if self.handler.as_ref().is_some_and(|handler| handler.returns_to == position) {
+            return None;
+        }
+        let arguments = self.second_arguments(tracee, &call)?;
+        if runs_handler(tracee, stop) {
+            let handler = Handler { returns_to: position, has_returned: false, stops: 0 };
+            self.handler = SystemCall::IS_MIMICKED_BY_HANDLERS.then_some(handler);
+            return None;
+        }
+        let timeout = timeout_of(tracee, &call);
+        let deadline = deadline.or_else(|| Instant::now().checked_add(timeout?.0));
+        // Or a stream of ignored signals would keep it from ever timing out.
+        if let Some(((_, result), deadline)) = timeout.zip(deadline)
+            && Instant::now() >= deadline
         {
-            // Or a stream of ignored signals would keep it from ever timing out.
-            if Instant::now() >= deadline {
-                rax = result as u64;
-            } else {
-                self.restarted = Some(Restarted { deadline, is_entered: false });
-            }
+            call.result = result.into();
+            tracee.set_registers(call.returning());
+            return None;
         }
-        tracee.set_registers(user_regs_struct { rax, ..call });
+        tracee.set_registers(call.repeating(arguments));
+        self.mending = Some(Mending { call, deadline, second_call: Phase::Prepared });
+        Some(())
+    }
+
+    /// `None` if `call` needs no second one.
+    fn second_arguments(&self, tracee: Tracee, call: &SystemCall) -> Option<[u64; 6]> {
+        match call.result {
+            // Its descriptor is closed all the same.
+            EINTR => (call.number != libc::SYS_close).then_some(call.arguments),
+            1.. if !self.has_given_up => rest_of(tracee, call),
+            _ => None,
+        }
     }
 
     /// At the entry to or the exit from a system call.
-    fn follow(&mut self, tracee: Tracee) -> bool {
-        let Some(now) = tracee.registers() else { return false };
-        if let Some(Rest { is_entered: is_entered @ false, .. }) = &mut self.rest {
-            *is_entered = true;
-        } else if let Some(Rest { registers, .. }) = self.rest.take() {
-            let rax = registers.rax + (now.rax as i64).max(0) as u64;
-            tracee.set_registers(user_regs_struct { rax, ..registers });
-        } else if let Some(Restarted { is_entered: is_entered @ false, .. }) = &mut self.restarted {
-            *is_entered = true;
-        } else if now.rax != EINTR {
-            self.restarted = None;
-        } else if let Some(call) = self.restarted.take() {
-            self.restart(tracee, now, Some(call.deadline));
-            // If another thread has taken the signal, no stop would follow to act on the result.
-            tracee.interrupt();
+    fn follow(&mut self, tracee: Tracee) {
+        let Some(now) = tracee.registers() else { return };
+        self.handler.take_if(|handler| handler.is_over(registers::position(&now)));
+        let Some(mut mending) = self.mending.take() else { return };
+        if mending.second_call == Phase::Prepared {
+            self.mending = Some(Mending { second_call: Phase::Entered, ..mending });
+            return;
         }
-        self.rest.is_some() || self.restarted.is_some()
+        let (call, result) = (&mut mending.call, registers::result(&now));
+        let mut is_cut_short = result == EINTR;
+        if call.result != EINTR {
+            call.result += result.max(0);
+            tracee.set_registers(call.returning());
+            is_cut_short |= result > 0 || SystemCall::RESTARTS.contains(&result);
+        }
+        if is_cut_short && self.second_arguments(tracee, call).is_some() {
+            // If another thread has taken the signal, no stop would follow to act on.
+            tracee.interrupt();
+            self.mending = Some(Mending { second_call: Phase::CutShort, ..mending });
+        }
+    }
+}
+
+impl Handler {
+    /// The first stop at its place ends `sigreturn`, and the second starts a new call.
+    fn is_over(&mut self, now: Position) -> bool {
+        self.stops += 1;
+        self.stops > MOST_STOPS_IN_HANDLER
+            || now == self.returns_to && std::mem::replace(&mut self.has_returned, true)
     }
 }
 
@@ -116,40 +152,42 @@ fn runs_handler(tracee: Tracee, stop: Stop) -> bool {
 }
 
 /// A call's timeout, and what it returns when that has passed.
-fn timeout_of(tracee: Tracee, call: &user_regs_struct) -> Option<(Duration, i32)> {
+fn timeout_of(tracee: Tracee, call: &SystemCall) -> Option<(Duration, i32)> {
     let timespec = |at: u64| {
         let (seconds, nanoseconds) = (tracee.read_word(at)?, tracee.read_word(at + 8)?);
         Duration::from_secs(seconds).checked_add(Duration::from_nanos(nanoseconds))
     };
-    Some(match call.orig_rax as c_long {
-        libc::SYS_epoll_wait | libc::SYS_epoll_pwait => {
-            (Duration::from_millis((call.r10 as i32).try_into().ok()?), 0)
-        }
-        libc::SYS_epoll_pwait2 => (timespec(call.r10)?, 0),
-        libc::SYS_semtimedop => (timespec(call.r10)?, -libc::EAGAIN),
-        libc::SYS_rt_sigtimedwait => (timespec(call.rdx)?, -libc::EAGAIN),
+    let milliseconds = |count: u64| Some(Duration::from_millis((count as i32).try_into().ok()?));
+    let [_, _, third, fourth, ..] = call.arguments;
+    Some(match call.number {
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_epoll_wait => (milliseconds(fourth)?, 0),
+        libc::SYS_epoll_pwait => (milliseconds(fourth)?, 0),
+        libc::SYS_epoll_pwait2 => (timespec(fourth)?, 0),
+        libc::SYS_semtimedop => (timespec(fourth)?, -libc::EAGAIN),
+        libc::SYS_rt_sigtimedwait => (timespec(third)?, -libc::EAGAIN),
         _ => return None,
     })
 }
 
-/// The registers for the rest of a transfer that would have been whole.
-fn rest_of(tracee: Tracee, mut call: user_regs_struct) -> Option<user_regs_struct> {
-    // `syscall` leaves its return address in rcx. It differs once a handler has been set up.
-    let moved = Some(call.rax).filter(|&moved| moved as i64 > 0 && call.rcx == call.rip)?;
-    let (number, descriptor, flags) = (call.orig_rax as c_long, call.rdi, call.r10 as i32);
+/// The arguments for the rest of a transfer that would have been whole.
+fn rest_of(tracee: Tracee, call: &SystemCall) -> Option<[u64; 6]> {
+    let (moved, mut arguments) = (call.result as u64, call.arguments);
+    let [descriptor, _, length, flags, sender, _] = arguments;
     let is_endless = || {
         let file = fs::read_link(format!("/proc/{}/fd/{descriptor}", tracee.0));
         file.is_ok_and(|file| ENDLESS.iter().any(|device| file.as_os_str() == *device))
     };
-    let waits_for_all = flags & (libc::MSG_WAITALL | libc::MSG_PEEK) == libc::MSG_WAITALL;
-    let (buffer, length) = match number {
-        libc::SYS_write | libc::SYS_sendto => (&mut call.rsi, &mut call.rdx),
-        libc::SYS_recvfrom if waits_for_all && call.r8 == 0 => (&mut call.rsi, &mut call.rdx),
-        libc::SYS_read if moved < call.rdx && is_endless() => (&mut call.rsi, &mut call.rdx),
-        libc::SYS_getrandom => (&mut call.rdi, &mut call.rsi),
+    let waits_for_all = flags as i32 & (libc::MSG_WAITALL | libc::MSG_PEEK) == libc::MSG_WAITALL;
+    // The length comes after the buffer.
+    let buffer = match call.number {
+        libc::SYS_write | libc::SYS_sendto => 1,
+        libc::SYS_recvfrom if waits_for_all && sender == 0 => 1,
+        libc::SYS_read if moved < length && is_endless() => 1,
+        libc::SYS_getrandom => 0,
         _ => return None,
     };
-    *length = length.checked_sub(moved).filter(|&left| left > 0)?;
-    *buffer += moved;
-    Some(user_regs_struct { rax: ERESTARTNOHAND, ..call })
+    arguments[buffer + 1] = arguments[buffer + 1].checked_sub(moved).filter(|&left| left > 0)?;
+    arguments[buffer] += moved;
+    Some(arguments)
 }

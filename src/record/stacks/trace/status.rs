@@ -24,12 +24,10 @@ impl Status {
         self.is_zombie() || self.number("TracerPid") == Some(0)
     }
 
-    #[cfg(target_arch = "x86_64")]
     pub fn has_shadow_stack(&self) -> bool {
         self.field("x86_Thread_features") == Some("shstk")
     }
 
-    #[cfg(target_arch = "x86_64")]
     pub fn has_handler(&self, signal: i32) -> bool {
         let caught = self.field("SigCgt").and_then(|bits| u64::from_str_radix(bits, 16).ok());
         caught.is_none_or(|bits| bits >> (signal - 1) & 1 == 1)

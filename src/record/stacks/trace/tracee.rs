@@ -12,8 +12,6 @@ use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 
 use super::Status;
-use crate::capture::Registers;
-use crate::record::stacks::kernel::ARCHITECTURE;
 
 const OPTIONS: c_int = libc::PTRACE_O_TRACECLONE
     | libc::PTRACE_O_TRACEFORK
@@ -115,13 +113,11 @@ impl Tracee {
     }
 
     /// It stops again after one instruction.
-    #[cfg(target_arch = "x86_64")]
     pub fn step(self, signal: c_int) {
         let _ = self.order(libc::PTRACE_SINGLESTEP as _, signal);
     }
 
     /// Sets the signals that it blocks, and returns those that it did.
-    #[cfg(target_arch = "x86_64")]
     pub fn swap_blocked_signals(self, mask: u64) -> Option<u64> {
         let mut earlier = 0_u64;
         // SAFETY: the kernel reads or writes one word.
@@ -160,7 +156,6 @@ impl Tracee {
         self.exchange_registers(false, &mut registers).then_some(registers)
     }
 
-    #[cfg(target_arch = "x86_64")]
     pub fn set_registers(self, mut registers: user_regs_struct) {
         self.exchange_registers(true, &mut registers);
     }
@@ -195,32 +190,39 @@ impl Tracee {
         let done = unsafe { libc::ptrace(request, self.0, 0_usize, &raw mut *registers) };
         done == 0
     }
-
-    #[cfg(target_arch = "aarch64")]
-    fn exchange_registers(self, is_write: bool, registers: &mut user_regs_struct) -> bool {
-        let request = if is_write { libc::PTRACE_SETREGSET } else { libc::PTRACE_GETREGSET };
-        let size = size_of::<user_regs_struct>();
-        let mut room = libc::iovec { iov_base: (&raw mut *registers).cast(), iov_len: size };
-        // SAFETY: the kernel keeps within `room`.
-        #[expect(unsafe_code)]
-        let done =
-            unsafe { libc::ptrace(request, self.0, libc::NT_PRSTATUS as usize, &raw mut room) };
-        done == 0 && room.iov_len == size
-    }
-}
-
-#[cfg(target_arch = "x86_64")]
-pub fn for_unwinding(all: &user_regs_struct) -> Registers {
-    let user_regs_struct { rax, rdx, rcx, rbx, rsi, rdi, rbp, rsp, r8, r9, r10, r11, .. } = *all;
-    let low = [rax, rdx, rcx, rbx, rsi, rdi, rbp, rsp, r8, r9, r10, r11];
-    numbered(all.rip, low.into_iter().chain([all.r12, all.r13, all.r14, all.r15]))
 }
 
 #[cfg(target_arch = "aarch64")]
-pub fn for_unwinding(all: &user_regs_struct) -> Registers {
-    numbered(all.pc, all.regs.into_iter().chain([all.sp]))
-}
+impl Tracee {
+    const NT_ARM_TLS: c_int = 0x401;
+    const NT_ARM_SYSTEM_CALL: c_int = 0x404;
 
-fn numbered(pc: u64, mut values: impl Iterator<Item = u64>) -> Registers {
-    Registers { architecture: ARCHITECTURE, pc, values: std::array::from_fn(|_| values.next()) }
+    pub fn thread_pointer(self) -> Option<u64> {
+        let mut pointer = 0_u64;
+        self.exchange_set(Self::NT_ARM_TLS, false, &mut pointer).then_some(pointer)
+    }
+
+    pub fn set_thread_pointer(self, mut pointer: u64) {
+        self.exchange_set(Self::NT_ARM_TLS, true, &mut pointer);
+    }
+
+    /// That of the system call which the kernel takes the thread to be in.
+    pub fn set_call_number(self, mut number: c_int) {
+        self.exchange_set(Self::NT_ARM_SYSTEM_CALL, true, &mut number);
+    }
+
+    fn exchange_registers(self, is_write: bool, registers: &mut user_regs_struct) -> bool {
+        self.exchange_set(libc::NT_PRSTATUS, is_write, registers)
+    }
+
+    /// `T` must be made of integers.
+    fn exchange_set<T>(self, set: c_int, is_write: bool, content: &mut T) -> bool {
+        let request = if is_write { libc::PTRACE_SETREGSET } else { libc::PTRACE_GETREGSET };
+        let mut room =
+            libc::iovec { iov_base: (&raw mut *content).cast(), iov_len: size_of::<T>() };
+        // SAFETY: the kernel keeps within `room`.
+        #[expect(unsafe_code)]
+        let done = unsafe { libc::ptrace(request, self.0, set as usize, &raw mut room) };
+        done == 0 && room.iov_len == size_of::<T>()
+    }
 }

@@ -3,10 +3,8 @@
 use iced_x86::IcedError;
 use iced_x86::code_asm::*;
 
-use super::counters::*;
-
-/// SIGURG. It is ignored by default, so the hook does no harm once soprof has gone.
-pub const HOOK_SIGNAL: i32 = 23;
+use crate::patch::HOOK_SIGNAL;
+use crate::patch::counters::*;
 
 // What stubs keep where, as offsets from the stack pointer. The red zone is free at a call or a tail
 // call, and signal handlers step over it.
@@ -26,7 +24,6 @@ const PROBES_LEFT: i8 = -72;
 /// Counters belong to one thread, so only a signal handler can come between two instructions.
 pub fn table_routine() -> Result<(Vec<u8>, u32), IcedError> {
     const HOT_MASK: i32 = 0xfff;
-    const SCRAMBLE: i32 = 0x61c8_8647;
     // For the handlers that take a record between our check and our own taking.
     const SPARE_BYTES: u32 = 4096;
     let local = |offset: i8| qword_ptr(rsp + i32::from(offset));
@@ -41,10 +38,10 @@ pub fn table_routine() -> Result<(Vec<u8>, u32), IcedError> {
     a.mov(local(ONWARD), rax)?;
     a.mov(local(RDX), rdx)?;
     a.mov(local(RSI), rsi)?;
-    a.imul_3(edx, r11d, SCRAMBLE)?;
+    a.imul_3(edx, r11d, SCRAMBLE as i32)?;
     a.add(rdx, local(TARGET))?;
     a.add(rdx, local(OWNER))?;
-    a.imul_3(edx, edx, SCRAMBLE)?;
+    a.imul_3(edx, edx, SCRAMBLE as i32)?;
     a.shr(edx, 32 - TABLE_BITS)?;
     a.shl(edx, 2)?;
     a.mov(local(PROBES_LEFT), PROBES)?;
@@ -111,8 +108,7 @@ pub fn table_routine() -> Result<(Vec<u8>, u32), IcedError> {
     Ok((assembled.inner.code_buffer, record_jump))
 }
 
-/// Stands in for the empty function that ld.so calls whenever its list of objects changes. It sends
-/// its thread [`HOOK_SIGNAL`] with all others blocked, which stops it for the tracer.
+/// See [`crate::patch::Hook`].
 pub fn loader_hook() -> Vec<u8> {
     const RT_SIGPROCMASK: i32 = 14;
     const GETPID: i32 = 39;

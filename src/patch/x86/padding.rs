@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::branch::is_filler;
+use super::reading::is_filler;
 use super::regions::JUMP_BYTES;
-use super::survey::Survey;
+use crate::patch::survey::Survey;
 
 const LONGEST_GAP: u64 = 64;
 

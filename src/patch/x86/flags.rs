@@ -3,8 +3,8 @@
 
 use iced_x86::{FlowControl, Mnemonic, RflagsBits};
 
-use super::branch::{Branch, Destination};
-use super::survey::Survey;
+use crate::patch::branch::{Branch, Destination};
+use crate::patch::survey::Survey;
 
 const STATUS: u32 = {
     use RflagsBits as F;

@@ -6,15 +6,17 @@ use std::ops::Range;
 use iced_x86::{ConditionCode, Decoder, Instruction};
 use rustc_hash::FxHashMap;
 
-use super::Site;
-use super::branch::{Branch, Destination, Kind, ends_flow};
-use super::code::{Code, Edit, Form, JUMP};
-use super::counters::Counters;
+use super::JUMP;
+use super::reading::ends_flow;
 use super::regions::{JUMP_BYTES, Layout, Region};
 use super::routines::table_routine;
 use super::sequences::OpenJump;
-use super::survey::Survey;
 use crate::elf::Relocation;
+use crate::patch::branch::{Branch, Destination, Kind};
+use crate::patch::code::{Code, Edit, Form};
+use crate::patch::counters::Counters;
+use crate::patch::survey::Survey;
+use crate::patch::{Site, Written};
 
 /// Up to this size, a callee's displaced instructions are copied into each caller's stub, which
 /// saves a jump.
@@ -56,11 +58,7 @@ struct Writer<'s, 'a> {
     redirected: Vec<(u64, u64)>,
 }
 
-pub fn write(
-    survey: &Survey,
-    layouts: &[Layout],
-    counters: Counters,
-) -> (Code, Vec<Site>, Counters) {
+pub fn write(survey: &Survey, layouts: &[Layout], counters: Counters) -> Written {
     let (mut code, file) = (Code::default(), &survey.binary.file);
     let (table, routine) = table_routine().expect("it is valid code");
     code.put(&table);
@@ -85,7 +83,7 @@ pub fn write(
     let edit = |(end, to)| Edit { end, form: Form::Displacement, stub: labels[&to] };
     code.edits.extend(redirected.into_iter().map(edit));
     code.edits.sort_by_key(|edit| edit.end);
-    (code, sites, counters)
+    Written { code, sites, counters }
 }
 
 fn copyable<'a>(survey: &Survey<'_, 'a>, Region { moved, .. }: &Region) -> Option<&'a [u8]> {

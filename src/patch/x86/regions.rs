@@ -5,12 +5,13 @@ use std::ops::Range;
 
 use iced_x86::{Code, FlowControl, Instruction, Mnemonic, OpKind, Register};
 
-use super::branch::{Branch, Destination, Kind, ends_flow, is_call, is_filler};
 use super::flags;
 use super::padding::Padding;
-use super::survey::{Function, NEAR_ENTRY, Role, Survey};
+use super::reading::{ends_flow, is_call, is_filler};
 use crate::elf::Binary;
 use crate::model::Skip;
+use crate::patch::branch::{Branch, Destination, Kind};
+use crate::patch::survey::{Function, NEAR_ENTRY, Role, Survey};
 
 pub const JUMP_BYTES: u64 = 5;
 const SHORT_JUMP_BYTES: u64 = 2;
@@ -105,7 +106,7 @@ impl<'s, 'a> Chooser<'s, 'a> {
     fn choose(mut self) -> Layout {
         self.layout.are_flags_live = flags::are_live_at(self.survey, self.function.range.start);
         if self.function.role == Role::Unsafe(Skip::Undecodable) {
-            return Layout { hides_jumps: true, ..self.layout };
+            return self.layout;
         }
         self.find_padding();
         if self.function.role == Role::Callable
@@ -114,7 +115,6 @@ impl<'s, 'a> Chooser<'s, 'a> {
             (self.layout.skip, self.layout.entry) = (Some(reason), None);
             self.layout.others.clear();
         }
-        self.layout.hides_jumps = self.function.can_run_off_its_end;
         for index in 0..self.code.len() {
             if let Some(branch) = Branch::of(&self.code[index])
                 && self.is_tail_call(index, &branch)

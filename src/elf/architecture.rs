@@ -1,8 +1,8 @@
-//! What the unwinder must know of a processor.
+//! The processors whose programs we unwind and count.
 
 use gimli::{AArch64, Register, X86_64};
 
-use crate::elf::{ElfFile, Isa};
+use super::{ElfFile, Isa};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Architecture {

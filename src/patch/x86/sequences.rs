@@ -3,10 +3,11 @@
 
 use std::ops::Range;
 
-use super::code::{Code, JUMP};
-use super::counters::{JUMP_BIT, PAIRS};
+use super::JUMP;
 use super::regions::ENDBR64;
 use super::routines::{FLAGS, ONWARD, OWNER, R11, RAX, TARGET};
+use crate::patch::code::Code;
+use crate::patch::counters::{JUMP_BIT, PAIRS};
 
 /// `mov [rsp+n], rax` and its like, each still without its `n`.
 const STORE_RAX: [u8; 4] = [0x48, 0x89, 0x44, 0x24];

@@ -1,0 +1,132 @@
+//! What planning must know of AArch64 instructions.
+
+use std::ops::Range;
+
+use super::encoding::{B, LINK, NOP, Register, SP};
+use crate::elf::{
+    Addressing, ElfFile, Target, Transfer, aarch64_addressing, aarch64_transfer, words,
+};
+use crate::patch::branch::{Branch, Destination, Kind};
+use crate::patch::survey::{Habits, Sights};
+
+const BTI: u32 = 0xd503_241f;
+const BTI_J: u32 = 0xd503_249f;
+const PACIASP: u32 = 0xd503_233f;
+const PACIBSP: u32 = 0xd503_237f;
+/// An epilogue, or the reckoning of a case's address, is no longer than this.
+const LOOK_BACK_BYTES: u64 = 128;
+
+pub fn word_at(file: &ElfFile, address: u64) -> Option<u32> {
+    words(file.bytes_in(address..address.saturating_add(4)), address).next().map(|(_, word)| word)
+}
+
+pub fn branch_of(word: u32, address: u64) -> Option<Branch> {
+    let (kind, target) = match aarch64_transfer(word, address) {
+        Transfer::Call(target) => (Kind::Call, target),
+        Transfer::Jump(target @ Target::Direct(_)) if word & 0xfc00_0000 != B => {
+            (Kind::Conditional, target)
+        }
+        Transfer::Jump(target) => (Kind::Jump, target),
+        Transfer::Next => return None,
+    };
+    let to = match target {
+        Target::Direct(to) => Destination::Direct(to),
+        _ => Destination::Computed,
+    };
+    Some(Branch { end: address.wrapping_add(4), to, length: 4, kind, is_long: true })
+}
+
+/// The register of a `br` that authenticates nothing.
+pub fn jump_register(word: u32) -> Option<Register> {
+    (word & 0xffff_fc1f == 0xd61f_0000).then_some(Register(word >> 5 & 31))
+}
+
+/// With BTI, a call through a pointer must land on one of these.
+pub fn is_landing_mark(word: u32) -> bool {
+    word & !0xc0 == BTI || word == PACIASP || word == PACIBSP
+}
+
+/// Whether a jump through a register may lead to it.
+pub fn is_label(word: u32) -> bool {
+    word & BTI_J == BTI_J && is_landing_mark(word)
+}
+
+fn is_return(word: u32) -> bool {
+    word & 0xffff_f000 == 0xd65f_0000
+}
+
+/// `udf`, `svc`, `brk` and their like.
+fn raises(word: u32) -> bool {
+    word >> 16 == 0 || word >> 24 == 0xd4
+}
+
+fn is_system_call(word: u32) -> bool {
+    word & 0xffe0_001f == super::encoding::SVC
+}
+
+/// The address that it loads from, if that is relative to its own.
+fn literal(word: u32, address: u64) -> Option<u64> {
+    let distance = i64::from((word << 8) as i32 >> 13) * 4;
+    (word & 0x3b00_0000 == 0x1800_0000).then(|| address.wrapping_add_signed(distance))
+}
+
+/// Whether a stub can do what `word` does. A call's return address must stay what it is.
+pub fn can_move(word: u32) -> bool {
+    let is_call = branch_of(word, 0).is_some_and(|branch| branch.kind == Kind::Call);
+    !is_call && !raises(word) && literal(word, 0).is_none()
+}
+
+pub fn read(file: &ElfFile, range: Range<u64>, sights: &mut Sights) -> Habits {
+    let mut habits = Habits { is_sound: range.start.is_multiple_of(4), ..Habits::default() };
+    let mut pages = [None; 32];
+    for (address, word) in words(file.bytes_in(range.clone()), range.start) {
+        let branch = branch_of(word, address);
+        // mold fills the room after a symbol without a size with zeros.
+        if word != NOP && word != 0 {
+            habits.can_run_on = branch.is_none_or(|branch| branch.kind == Kind::Conditional)
+                && !is_return(word)
+                && (!raises(word) || is_system_call(word));
+        }
+        branch.into_iter().for_each(|branch| sights.add_branch(branch, &range));
+        // Code that reads itself holds data.
+        habits.is_sound &= literal(word, address).is_none_or(|data| !range.contains(&data));
+        let taken = match aarch64_addressing(word, address) {
+            Some(Addressing::Whole(taken)) => Some(taken),
+            Some(Addressing::Page(page)) => {
+                pages[word as usize & 31] = Some(page);
+                None
+            }
+            Some(Addressing::LowBits(low)) => pages[word as usize >> 5 & 31].map(|page| page | low),
+            None => None,
+        };
+        sights.entrances.extend(taken.filter(|&taken| file.is_code(taken)));
+    }
+    habits
+}
+
+/// The instructions that run straight into `address`, the nearest first.
+fn before(file: &ElfFile, start: u64, address: u64) -> impl Iterator<Item = u32> {
+    let bytes = file.bytes_in(start.max(address.saturating_sub(LOOK_BACK_BYTES))..address);
+    let all = bytes.as_chunks().0.iter().rev().map(|&word| u32::from_le_bytes(word));
+    all.take_while(|&word| {
+        !is_return(word) && branch_of(word, 0).is_none_or(|at| at.kind == Kind::Conditional)
+    })
+}
+
+/// Whether the jump through `register` at `address` adds an offset from a table to its target.
+pub fn is_switch(file: &ElfFile, start: u64, address: u64, register: Register) -> bool {
+    let last_use = before(file, start, address).take(8).find(|word| word & 31 == register.0);
+    last_use.is_some_and(|word| word >> 24 == 0x8b)
+}
+
+/// Whether the code before `address` gives up a frame. clang before 15 does not put that in its
+/// unwind data.
+pub fn follows_epilogue(file: &ElfFile, start: u64, address: u64) -> bool {
+    before(file, start, address).any(|word| {
+        let (first, base, second) = (word & 31, word >> 5 & 31, word >> 10 & 31);
+        let loads_pair = word & 0xfe40_0000 == 0xa840_0000;
+        let pops = word & 0xffe0_0c00 == 0xf840_0400 || word & 0xffc0_0000 == 0xa8c0_0000;
+        let adds = word >> 23 == 0x122 && first == SP.0;
+        base == SP.0 && (adds || pops || loads_pair && [first, second].contains(&LINK.0))
+    })
+}

@@ -1,0 +1,87 @@
+//! What planning must know of x86-64 instructions.
+
+use std::ops::Range;
+
+use iced_x86::{
+    Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register,
+};
+
+use crate::elf::ElfFile;
+use crate::patch::branch::{Branch, Destination, Kind};
+use crate::patch::survey::{Habits, Sights, Survey};
+
+impl Branch {
+    pub fn of(at: &Instruction) -> Option<Self> {
+        let kind = match at.flow_control() {
+            FlowControl::Call | FlowControl::IndirectCall if at.mnemonic() == Mnemonic::Call => {
+                Kind::Call
+            }
+            FlowControl::UnconditionalBranch | FlowControl::IndirectBranch => Kind::Jump,
+            FlowControl::ConditionalBranch => Kind::Conditional,
+            FlowControl::XbeginXabortXend if at.mnemonic() == Mnemonic::Xbegin => Kind::Conditional,
+            _ => return None,
+        };
+        let (to, is_long) = match at.code() {
+            Code::Call_rm64 | Code::Jmp_rm64 if at.is_ip_rel_memory_operand() => {
+                (Destination::Slot(at.ip_rel_memory_address()), at.len() == 6)
+            }
+            _ if at.near_branch_target() == 0 => (Destination::Computed, false),
+            _ => (Destination::Direct(at.near_branch_target()), at.len() >= 5),
+        };
+        Some(Self { end: at.next_ip(), to, length: at.len() as u8, kind, is_long })
+    }
+}
+
+impl<'a> Survey<'_, 'a> {
+    pub fn decode(&self, range: Range<u64>) -> impl Iterator<Item = Instruction> + use<'a> {
+        let bytes = self.binary.file.bytes_in(range.clone());
+        Decoder::with_ip(64, bytes, range.start, DecoderOptions::NONE).into_iter()
+    }
+}
+
+pub fn read(file: &ElfFile, range: Range<u64>, sights: &mut Sights) -> Habits {
+    let mut habits = Habits { is_sound: true, ..Habits::default() };
+    let mut decoder = Decoder::with_ip(64, file.bytes_in(range.clone()), range.start, 0);
+    let mut at = Instruction::default();
+    // mold fills the room after a symbol without a size with zeros.
+    let is_padding = |from: u64| file.bytes_in(from..range.end).iter().all(|&byte| byte == 0);
+    while decoder.can_decode() && !(ends_flow(&at) && is_padding(decoder.ip())) {
+        decoder.decode_out(&mut at);
+        habits.is_sound &= !at.is_invalid();
+        if !is_filler(&at) {
+            habits.can_run_on = !ends_flow(&at) && !is_call(&at);
+        }
+        if let Some(branch) = Branch::of(&at) {
+            sights.add_branch(branch, &range);
+        } else if at.memory_base() == Register::RIP {
+            let address = at.ip_rel_memory_address();
+            let is_taken = at.mnemonic() == Mnemonic::Lea;
+            // Code that reads itself holds data.
+            habits.is_sound &= is_taken || !range.contains(&address);
+            sights.tables.extend(is_taken.then_some(address));
+            sights.entrances.extend(Some(address).filter(|&address| file.is_code(address)));
+        } else if at.memory_base() == Register::RSP {
+            habits.uses_red_zone |= (at.memory_displacement64() as i64) < 0;
+        } else if file.has_fixed_addresses() && at.code() == Code::Mov_r32_imm32
+            || file.has_fixed_addresses() && at.op1_kind() == OpKind::Immediate32to64
+        {
+            sights.entrances.extend(Some(at.immediate(1)).filter(|&word| file.is_code(word)));
+        }
+    }
+    habits
+}
+
+/// Whether the next instruction can be reached only by a branch.
+pub fn ends_flow(at: &Instruction) -> bool {
+    use FlowControl::*;
+    matches!(at.flow_control(), UnconditionalBranch | IndirectBranch | Return | Exception)
+        || matches!(at.mnemonic(), Mnemonic::Int3 | Mnemonic::Hlt)
+}
+
+pub fn is_call(at: &Instruction) -> bool {
+    at.mnemonic() == Mnemonic::Call
+}
+
+pub fn is_filler(at: &Instruction) -> bool {
+    matches!(at.mnemonic(), Mnemonic::Nop | Mnemonic::Int3)
+}

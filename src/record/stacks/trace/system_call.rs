@@ -1,0 +1,94 @@
+//! The system call that a stopped thread is returning from, and the registers that make it again.
+
+use nix::libc::{self, c_long, user_regs_struct};
+
+use super::Tracee;
+
+#[derive(Clone, Copy)]
+pub struct SystemCall {
+    pub number: c_long,
+    pub arguments: [u64; 6],
+    pub result: i64,
+    registers: user_regs_struct,
+}
+
+impl SystemCall {
+    /// The kernel's own results for a call that it will make again.
+    pub const RESTARTS: std::ops::RangeInclusive<i64> = -516..=-512;
+}
+
+#[cfg(target_arch = "x86_64")]
+impl SystemCall {
+    /// Whether a return from a signal handler can be taken for one from the call that it cut short.
+    pub const IS_MIMICKED_BY_HANDLERS: bool = false;
+
+    pub fn left_by(tracee: Tracee) -> Option<Self> {
+        const CLOSE_32: c_long = 6;
+        const OTHER_32: c_long = c_long::MAX;
+        let at = tracee.registers()?;
+        let (number, result) = (at.orig_rax as c_long, at.rax as i64);
+        // `syscall` leaves its return address in rcx. It differs once a handler has been set up.
+        if number < 0 || result > 0 && at.rcx != at.rip {
+            return None;
+        }
+        let number = match number {
+            _ if super::registers::is_64_bit(&at) => number,
+            CLOSE_32 => libc::SYS_close,
+            _ => OTHER_32,
+        };
+        let arguments = [at.rdi, at.rsi, at.rdx, at.r10, at.r8, at.r9];
+        Some(Self { number, arguments, result, registers: at })
+    }
+
+    pub fn returning(&self) -> user_regs_struct {
+        user_regs_struct { rax: self.result as u64, ..self.registers }
+    }
+
+    pub fn repeating(&self, [rdi, rsi, rdx, r10, r8, r9]: [u64; 6]) -> user_regs_struct {
+        /// Tells the kernel to make the call again.
+        const ERESTARTNOHAND: u64 = -514_i64 as u64;
+        user_regs_struct { rax: ERESTARTNOHAND, rdi, rsi, rdx, r10, r8, r9, ..self.registers }
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+impl SystemCall {
+    /// Whether a return from a signal handler can be taken for one from the call that it cut short.
+    pub const IS_MIMICKED_BY_HANDLERS: bool = true;
+    /// The instruction that makes one.
+    pub const SVC: u32 = 0xd400_0001;
+
+    /// The kernel has forgotten the call by now, so it is known by the instruction before.
+    pub fn left_by(tracee: Tracee) -> Option<Self> {
+        let at = tracee.registers()?;
+        if tracee.read(at.pc.wrapping_sub(4), 4) != Self::SVC.to_le_bytes() {
+            return None;
+        }
+        let [result, b, c, d, e, f, _, _, number, ..] = at.regs;
+        let arguments = [first_argument(tracee, number as i32)?, b, c, d, e, f];
+        Some(Self { number: number as c_long, arguments, result: result as i64, registers: at })
+    }
+
+    pub fn returning(&self) -> user_regs_struct {
+        let mut registers = self.registers;
+        registers.regs[0] = self.result as u64;
+        registers
+    }
+
+    pub fn repeating(&self, arguments: [u64; 6]) -> user_regs_struct {
+        let mut registers = user_regs_struct { pc: self.registers.pc - 4, ..self.registers };
+        registers.regs[..6].copy_from_slice(&arguments);
+        registers
+    }
+}
+
+/// The result has replaced it in x0. The kernel keeps a copy, which `ptrace` does not show, and
+/// `/proc` only while the thread has a call's number.
+#[cfg(target_arch = "aarch64")]
+fn first_argument(tracee: Tracee, number: libc::c_int) -> Option<u64> {
+    const NO_CALL: libc::c_int = -1;
+    tracee.set_call_number(number);
+    let text = std::fs::read_to_string(format!("/proc/{}/syscall", tracee.0));
+    tracee.set_call_number(NO_CALL);
+    u64::from_str_radix(text.ok()?.split(' ').nth(1)?.strip_prefix("0x")?, 16).ok()
+}

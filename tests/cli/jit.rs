@@ -3,8 +3,9 @@
 use crate::support::*;
 
 const MADE: &str = "made at run time";
+/// perf's usual buffer holds 60 ms of these samples, and a busy machine makes it lose some.
 const PERF: &str =
-    "perf record -q --no-buildid-cache -e cpu-clock -F 1000 --call-graph dwarf -o out --";
+    "perf record -q --no-buildid-cache -m 32M -e cpu-clock -F 1000 --call-graph dwarf -o out --";
 
 /// `spin` takes the same time at each call.
 const SCRIPT: &str = "import os, spinner

@@ -30,7 +30,7 @@ impl Dir {
             timeout 900 qemu-system-aarch64 -machine virt -cpu {processor} -smp 2 -m 1G -nodefaults \
               -display none -serial file:$outside/log -no-reboot -kernel {kernel} \
               -initrd $outside/initrd -append "console=ttyAMA0 loglevel=0 panic=-1 FOLDER=$PWD"
-            tr -d '\r' <$outside/log | sed '1,/^BEGIN$/d; /^END$/,$d' | base64 -d | tar -xz ||
+            tr -d '\r' <$outside/log | sed '0,/^BEGIN$/d; /^END$/,$d' | base64 -d | tar -xz ||
               ! tail $outside/log"#
         ));
         let text = |name| String::from_utf8_lossy(&self.read(name)).into_owned();

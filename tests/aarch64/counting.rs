@@ -110,7 +110,10 @@ fn samples_in_the_counting_code_are_overhead_and_have_whole_stacks() {
     );
     for report in ["perf", "portable"].map(|recording| dir.report(recording)) {
         assert!(report.share("<overhead>") > 0.2 && !report.names().contains(&"<unknown>"));
-        assert!(report.callers("<overhead>").iter().all(|call| call.0 == "main" || call.3 < 5.0));
+        // The rest is set-up, which is slow in an emulator.
+        let callers = report.callers("<overhead>");
+        let rest = callers.iter().filter(|call| call.0 != "main").map(|call| call.3).sum::<f64>();
+        assert!(rest < callers.iter().map(|call| call.3).sum::<f64>() / 10.0, "{callers:?}");
         assert!(report.share("main") > 0.9);
     }
 }

@@ -1,6 +1,6 @@
 //! The system call that a stopped thread is returning from, and the registers that make it again.
 
-use nix::libc::{self, c_long, user_regs_struct};
+use nix::libc::{c_long, user_regs_struct};
 
 use super::Tracee;
 
@@ -33,7 +33,7 @@ impl SystemCall {
         }
         let number = match number {
             _ if super::registers::is_64_bit(&at) => number,
-            CLOSE_32 => libc::SYS_close,
+            CLOSE_32 => nix::libc::SYS_close,
             _ => OTHER_32,
         };
         let arguments = [at.rdi, at.rsi, at.rdx, at.r10, at.r8, at.r9];
@@ -65,7 +65,7 @@ impl SystemCall {
             return None;
         }
         let [result, b, c, d, e, f, _, _, number, ..] = at.regs;
-        let arguments = [first_argument(tracee, number as i32)?, b, c, d, e, f];
+        let arguments = [tracee.first_argument()?, b, c, d, e, f];
         Some(Self { number: number as c_long, arguments, result: result as i64, registers: at })
     }
 
@@ -80,15 +80,4 @@ impl SystemCall {
         registers.regs[..6].copy_from_slice(&arguments);
         registers
     }
-}
-
-/// The result has replaced it in x0. The kernel keeps a copy, which `ptrace` does not show, and
-/// `/proc` only while the thread has a call's number.
-#[cfg(target_arch = "aarch64")]
-fn first_argument(tracee: Tracee, number: libc::c_int) -> Option<u64> {
-    const NO_CALL: libc::c_int = -1;
-    tracee.set_call_number(number);
-    let text = std::fs::read_to_string(format!("/proc/{}/syscall", tracee.0));
-    tracee.set_call_number(NO_CALL);
-    u64::from_str_radix(text.ok()?.split(' ').nth(1)?.strip_prefix("0x")?, 16).ok()
 }

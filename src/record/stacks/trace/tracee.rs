@@ -195,7 +195,6 @@ impl Tracee {
 #[cfg(target_arch = "aarch64")]
 impl Tracee {
     const NT_ARM_TLS: c_int = 0x401;
-    const NT_ARM_SYSTEM_CALL: c_int = 0x404;
 
     pub fn thread_pointer(self) -> Option<u64> {
         let mut pointer = 0_u64;
@@ -206,9 +205,28 @@ impl Tracee {
         self.exchange_set(Self::NT_ARM_TLS, true, &mut pointer);
     }
 
-    /// That of the system call which the kernel takes the thread to be in.
-    pub fn set_call_number(self, mut number: c_int) {
-        self.exchange_set(Self::NT_ARM_SYSTEM_CALL, true, &mut number);
+    /// That of its last system call, whose result has replaced it in x0. The kernel keeps a copy,
+    /// and shows it at a stop by seccomp, so this stop passes for one while we ask. `/proc` would
+    /// show it once the call's number is set again, but setting that overwrites the copy.
+    pub fn first_argument(self) -> Option<u64> {
+        const PTRACE_GET_SYSCALL_INFO: u32 = 0x420e;
+        // A header of three words, the call's number, and its arguments.
+        let mut call = [0_u64; 5];
+        let room = size_of_val(&call);
+        // SAFETY: zeros are a valid `siginfo_t`. The kernel reads or writes one, or `room` bytes.
+        #[expect(unsafe_code)]
+        let length = unsafe {
+            let mut real = MaybeUninit::<libc::siginfo_t>::zeroed().assume_init();
+            (libc::ptrace(libc::PTRACE_GETSIGINFO, self.0, 0_usize, &raw mut real) == 0)
+                .then_some(())?;
+            let mut pretended = real;
+            pretended.si_code = libc::SIGTRAP | libc::PTRACE_EVENT_SECCOMP << 8;
+            libc::ptrace(libc::PTRACE_SETSIGINFO, self.0, 0_usize, &raw const pretended);
+            let length = libc::ptrace(PTRACE_GET_SYSCALL_INFO as _, self.0, room, &raw mut call);
+            libc::ptrace(libc::PTRACE_SETSIGINFO, self.0, 0_usize, &raw const real);
+            length
+        };
+        (length >= room as i64).then_some(call[4])
     }
 
     fn exchange_registers(self, is_write: bool, registers: &mut user_regs_struct) -> bool {

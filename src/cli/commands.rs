@@ -12,7 +12,7 @@ use super::signals;
 use crate::analysis::{self, Lines, Listings};
 use crate::error::{Error, Result};
 use crate::load::{self, Observer, Request};
-use crate::model::Inclusive;
+use crate::model::{Inclusive, Profile};
 use crate::report::views::{self, SUMMARY_ROWS, Screen};
 use crate::report::{self, Format, Style};
 
@@ -82,8 +82,7 @@ pub fn report(args: ReportArgs, console: &Console) -> Result<u8> {
             console.remark(report::how_totals_are_known(&profile));
         }
     }
-    // The process ends here, and freeing a large profile would only delay that.
-    std::mem::forget(profile);
+    abandon(profile);
     Ok(0)
 }
 
@@ -109,7 +108,13 @@ fn view(mut request: Request, format: Format, output: &Output, console: &Console
             _ => console.notes(&profile.notes),
         }
     }
+    abandon(profile);
     Ok(0)
+}
+
+/// The process is about to end, and freeing a large profile would only delay that.
+fn abandon(profile: Profile) {
+    std::mem::forget(profile);
 }
 
 pub fn annotate(args: AnnotateArgs, console: &Console) -> Result<u8> {

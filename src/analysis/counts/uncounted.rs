@@ -172,7 +172,8 @@ impl<'c, 'r, 'a> Completion<'c, 'r, 'a> {
     fn uncounted_calls(&self, wanted: &[FunctionId]) -> Vec<(FunctionId, FunctionId)> {
         let control_flow = &self.set.control_flow;
         let binary = control_flow.binary;
-        let Some((references, machine)) = self.references.zip(binary.machine_code()) else {
+        let readable = self.references.zip(binary.machine_code());
+        let Some((references, machine)) = readable.filter(|_| !wanted.is_empty()) else {
             return Vec::new();
         };
         let mut calls = FxHashSet::default();

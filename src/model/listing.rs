@@ -62,7 +62,7 @@ impl From<Remark> for String {
         match remark {
             Remark::NoLineNumbers { object } => format!(
                 "{object} has no line numbers for this code. Build it with -g, or install its \
-                 debug package."
+                 debug package. `soprof annotate --asm` needs neither."
             ),
             Remark::SamplesWithoutLine(samples) => format!("Samples without a line: {samples}."),
             Remark::SourceIsNewer { path, object } => {

@@ -67,6 +67,10 @@ fn write_function(
     for remark in &listing.remarks {
         out.line(&printable(&String::from(remark.clone())))?;
     }
+    let mut rows = listing.files.iter().flat_map(|file| &file.rows);
+    if total_width > 0 && rows.any(|row| row.samples > 0 && row.total.is_none()) {
+        out.line("A line without a total was inlined, and is in that of the calling line.")?;
+    }
     for file in &listing.files {
         out.end()?;
         out.style(DIM)

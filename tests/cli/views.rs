@@ -58,8 +58,38 @@ fn unnamed_code_is_grouped_under_the_function_that_it_ran_beneath() {
     assert!(share(&summary, "3 unnamed under run") > 85.0);
     has(
         &summary.replace("\n  ", " "),
-        &["without names, most of it in libx.so", "soprof --debug-dir DIR"],
+        &["without names, most of it in libx.so", "soprof --debug-dir DIR", "annotate --asm"],
     );
+
+    // The group names its hottest member, and the next command is about that.
+    let report = dir.report("");
+    let hottest = report.names()[0];
+    assert_eq!(row(&summary, hottest)[2..6], ["3", "unnamed", "under", "run"]);
+    let next = summary.lines().find(|line| line.contains("--focus")).unwrap();
+    assert!(dir.sh(next).starts_with(hottest));
+    assert!(dir.sh(&format!("soprof --format callers --focus {hottest}")).starts_with(hottest));
+
+    // Graver notes do not crowd out the one that explains the rows.
+    let long =
+        |kind| format!(r#"{{"kind":"{kind}","message":"{}","functions":[]}},"#, "so ".repeat(70));
+    let notes = format!(r#""notes": [{}{}"#, long("time-outside"), long("cut-stacks"));
+    dir.write("noted.json", &dir.sh("soprof --format json").replace(r#""notes": ["#, &notes));
+    let summary = dir.sh("soprof --format summary noted.json");
+    has(&summary, &["(time-outside)", "without names", "more notes: cut-stacks"]);
+}
+
+#[test]
+fn callers_looks_past_unnamed_code_to_a_function_with_a_name() {
+    let dir = Dir::new();
+    dir.write("x.map", "{ global: run; work; local: *; };");
+    dir.build(
+        "cc -O2 -s -DBY_CLOCK -Wl,--version-script=x.map $T/shares.c",
+        "-DBY_CLOCK $T/driver.c",
+    );
+    dir.sh("soprof run --sampler portable -- ./prog 0.3");
+    let callers = dir.sh("soprof --format callers --focus '^work$'");
+    let (direct, further) = callers.split_once(" under").expect(&callers);
+    assert!(direct.contains("libx.so+0x") && share(further, "run") > 85.0, "{callers}");
 }
 
 #[test]

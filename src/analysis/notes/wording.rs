@@ -198,9 +198,9 @@ fn message(finding: &Finding) -> String {
             98.0 / (*samples as f64).sqrt()
         ),
         KernelNotSampled { cpu } => format!(
-            "{:.0}% of the CPU time ({:.2} s of {:.2} s) was in the kernel, which you may not \
-             sample, and is not in this report. `soprof run --sampler portable` sees it, and so \
-             does perf with kernel.perf_event_paranoid at 1.",
+            "{:.0}% of the CPU time ({:.2} s of {:.2} s) was in the kernel, which you are not \
+             allowed to sample, and is not in this report. `soprof run --sampler portable` sees \
+             it, and so does perf with kernel.perf_event_paranoid at 1.",
             percent(cpu.system, cpu.total()),
             cpu.system,
             cpu.total()

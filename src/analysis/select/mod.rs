@@ -85,7 +85,8 @@ pub fn matching(profile: &Profile, patterns: &[Regex]) -> Result<Vec<FunctionId>
     Ok(ids)
 }
 
-/// A pattern finds a row by its name or by any of its symbols.
+/// A pattern finds a row by its name or by any of its symbols. So does a name that was pasted from
+/// a report, whatever its `+` and brackets would mean.
 pub fn matches(
     patterns: &[Regex],
     name: &str,
@@ -93,7 +94,9 @@ pub fn matches(
     aliases: &[String],
 ) -> bool {
     let mut names = symbol.iter().chain(aliases).map(String::as_str).chain([name]);
-    names.any(|name| patterns.iter().any(|pattern| pattern.is_match(name)))
+    names.any(|name| {
+        patterns.iter().any(|pattern| pattern.as_str() == name || pattern.is_match(name))
+    })
 }
 
 fn rows_in(evidence: &Evidence, libraries: &[String]) -> Result<Vec<bool>> {

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io;
 
+use super::hottest::{is_named, is_unnamed};
 use super::table::{self, Row};
 use super::{Page, calls_of, grouped, names};
 use crate::english::list;
@@ -30,7 +31,7 @@ pub fn write(page: &mut Page) -> io::Result<()> {
         let calls =
             |index: &CallIndex| index.of(function.id).map(|at| &profile.calls[at]).collect();
         side(page, "called by", calls(&incoming), |call| call.caller)?;
-        scripts(page, function)?;
+        under(page, function)?;
         side(page, "calls", calls(&outgoing), |call| Some(call.callee))?;
         page.out.end()?;
     }
@@ -87,14 +88,18 @@ fn side(
     }
 }
 
-/// The nearest functions of a script further out. The direct caller is only its interpreter.
-fn scripts(page: &mut Page, function: &Function) -> io::Result<()> {
+/// The nearest functions further out that say more than the caller: those of a script, whose calls
+/// all come from its interpreter, or else the named ones beyond unnamed callers.
+fn under(page: &mut Page, function: &Function) -> io::Result<()> {
     let profile = page.profile;
     let mut totals: BTreeMap<FunctionId, u64> = BTreeMap::new();
     for stack in &profile.stacks {
-        let mut outer = stack.frames.iter().skip_while(|&&id| id != function.id).skip(1);
-        if let Some(&script) = outer.find(|&&id| profile.functions[id].kind == FunctionKind::Jit) {
-            *totals.entry(script).or_default() += stack.samples;
+        let outer = stack.frames.iter().skip_while(|&&id| id != function.id).skip(1);
+        let mut outer = outer.map(|&id| &profile.functions[id]).peekable();
+        let script = outer.clone().find(|caller| caller.kind == FunctionKind::Jit);
+        let named = outer.next_if(|at| is_unnamed(at)).and_then(|_| outer.find(|at| is_named(at)));
+        if let Some(nearest) = script.or(named) {
+            *totals.entry(nearest.id).or_default() += stack.samples;
         }
     }
     let mut totals = Vec::from_iter(totals);

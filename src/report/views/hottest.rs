@@ -3,18 +3,20 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::table::Row;
+use super::table::{MOST_REMARK, Row};
 use super::{Page, calls_of};
 use crate::escape::printable;
 use crate::model::{Function, FunctionId, FunctionKind, Profile};
 use crate::paths::base_name;
+use crate::report::shorten;
 
 /// An object, and the nearest named function further out.
 type Beneath = (Option<usize>, Option<FunctionId>);
 
 #[derive(Default)]
 struct Group {
-    members: BTreeSet<FunctionId>,
+    /// Each with its own samples here.
+    members: BTreeMap<FunctionId, u64>,
     own: u64,
     waiting: u64,
     total: u64,
@@ -69,7 +71,7 @@ fn groups(profile: &Profile) -> BTreeMap<Beneath, Group> {
         if let Some(group) = last.and_then(|beneath| groups.get_mut(&beneath)) {
             group.own += stack.samples;
             group.waiting += if stack.waiting { stack.samples } else { 0 };
-            group.members.insert(stack.frames[0]);
+            *group.members.entry(stack.frames[0]).or_default() += stack.samples;
         }
     }
     groups
@@ -106,10 +108,11 @@ fn of_function(page: &Page, function: &Function) -> Row {
     }
 }
 
-fn of_group(page: &Page, (object, named): Beneath, group: &Group) -> Row {
+fn of_group(page: &Page, (_, named): Beneath, group: &Group) -> Row {
     let profile = page.profile;
     let lead =
         format!("{} unnamed{}", group.members.len(), if named.is_some() { " under " } else { "" });
+    let hottest = group.members.iter().min_by_key(|&(_, &samples)| Reverse(samples));
     Row {
         figures: vec![
             page.share(group.own as f64),
@@ -118,8 +121,15 @@ fn of_group(page: &Page, (object, named): Beneath, group: &Group) -> Row {
         ],
         lead,
         name: named.map(|id| profile.functions[id].label().into()).unwrap_or_default(),
-        remark: printable(object.map_or("", |at| base_name(&profile.objects[at].path))).into(),
+        remark: hottest.map(|(&id, _)| place(&profile.functions[id])).unwrap_or_default(),
         percent: profile.percent(group.own as f64),
         ..Row::default()
     }
+}
+
+/// The name of an unnamed function, short enough for its address to show.
+fn place(function: &Function) -> String {
+    let label = function.label();
+    let (library, address) = label.split_at(label.rfind('+').unwrap_or(label.len()));
+    shorten(library, MOST_REMARK.saturating_sub(address.len())) + address
 }

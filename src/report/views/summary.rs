@@ -183,24 +183,34 @@ fn hottest_path(page: &Page) -> Vec<String> {
         .find(|lines| lines.len() <= MOST_PATH_LINES)
         .filter(|_| labels.len() > 1);
     let Some(lines) = lines else { return Vec::new() };
-    let heading = format!("Hottest path, with {} at its end", page.total_share(samples as f64));
+    let heading = format!("Hottest path ({})", page.total_share(samples as f64));
     [heading].into_iter().chain(lines.iter().map(|line| line.replace('\u{a0}', " "))).collect()
 }
 
 /// The lines of the gravest notes, and the other notes.
 fn shown_notes<'p>(profile: &'p Profile, screen: &Screen) -> (Vec<String>, Vec<&'p Note>) {
+    let is_about_names = |note: &Note| note.kind == NoteKind::Stripped.name();
+    let lines_of = |note: &Note| {
+        let message = is_about_names(note).then(|| unnamed_code(profile, screen)).flatten();
+        let text = format!("Note ({}): {}", note.kind, message.as_ref().unwrap_or(&note.message));
+        wrap(&printable(&text), screen.width)
+    };
+    // That note explains the rows, so only the gravest may take its room.
+    let about_names = profile.notes.iter().find(|note| is_about_names(note) && !note.minor);
+    let mut kept_free = about_names.map_or(0, |note| lines_of(note).len());
     let (mut lines, mut left_out) = (Vec::new(), Vec::new());
     for note in notes_in_order(&profile.notes, true) {
-        let is_about_names = note.kind == NoteKind::Stripped.name();
-        let message = is_about_names.then(|| unnamed_code(profile, screen)).flatten();
-        let text = format!("Note ({}): {}", note.kind, message.as_ref().unwrap_or(&note.message));
-        let mut more = wrap(&printable(&text), screen.width);
+        let mut more = lines_of(note);
+        if is_about_names(note) {
+            kept_free = 0;
+        }
+        let taken = if lines.is_empty() { 0 } else { lines.len() + kept_free };
         if lines.is_empty() && !note.minor && more.len() > MOST_NOTE_LINES {
             more.truncate(MOST_NOTE_LINES - 1);
             more.push("  …".into());
             left_out.push(note);
         }
-        if note.minor || lines.len() + more.len() > MOST_NOTE_LINES {
+        if note.minor || taken + more.len() > MOST_NOTE_LINES {
             left_out.push(note);
         } else {
             lines.extend(more);
@@ -210,7 +220,7 @@ fn shown_notes<'p>(profile: &'p Profile, screen: &Screen) -> (Vec<String>, Vec<&
         left_out.iter().filter(|note| !note.minor).map(|note| printable(&note.kind)).collect();
     if !kinds.is_empty() {
         lines.push(shorten(
-            &format!("--verbose adds the notes {}.", list(kinds.iter(), 4)),
+            &format!("--verbose adds more notes: {}.", list(kinds.iter(), 4)),
             screen.width,
         ));
     }
@@ -238,24 +248,24 @@ fn unnamed_code(profile: &Profile, screen: &Screen) -> Option<String> {
 
 fn next_commands(page: &Page) -> Vec<String> {
     let (inputs, width) = (printable(&page.screen.inputs), &page.screen.width);
-    let is_named = |at: &&Function| hottest::is_named(at) && at.self_samples > 0;
-    let hottest = page.profile.functions.iter().find(is_named).and_then(|function| {
-        let name =
-            if function.name.len() <= 30 { &function.name } else { function.symbol.as_ref()? };
-        Some(shell_word(format!(
-            "^{}$",
-            printable(name).replace(|c| r"\.+*?()|[]{}^$".contains(c), ".")
-        )))
-    });
+    let is_code = |at: &&Function| hottest::is_named(at) || hottest::is_unnamed(at);
+    let hottest = page.profile.functions.iter().find(is_code).filter(|at| at.self_samples > 0);
+    let has_no_lines = |function: &Function| {
+        hottest::is_unnamed(function)
+            || function.lines.as_ref().is_some_and(|all| all.iter().all(|at| at.line.is_none()))
+    };
     let callers = |focus: &str| format!("soprof --format callers{focus}{inputs}");
-    let focused = hottest.map(|pattern| callers(&format!(" --focus {pattern}")));
+    let focused = hottest.and_then(pattern_for).map(|it| callers(&format!(" --focus {it}")));
     let commands = [
         (
             focused.filter(|command| command.len() + 20 <= *width).unwrap_or(callers("")),
             "who calls what",
         ),
         (format!("soprof --format tree{inputs}"), "from the top"),
-        (format!("soprof annotate{inputs}"), "the hot lines"),
+        match hottest.is_some_and(has_no_lines) {
+            true => (format!("soprof annotate --asm{inputs}"), "the hot code"),
+            false => (format!("soprof annotate{inputs}"), "the hot lines"),
+        },
         (format!("soprof -o report.html{inputs}"), "in a browser"),
     ];
     let has_lines = page.profile.can_be_annotated();
@@ -270,4 +280,15 @@ fn next_commands(page: &Page) -> Vec<String> {
     };
     let lines = ["Next:".into()].into_iter().chain(commands.into_iter().map(line));
     lines.filter(|_| !page.profile.functions.is_empty()).collect()
+}
+
+/// A short one, as a word for the shell.
+fn pattern_for(function: &Function) -> Option<String> {
+    let (start, text) = match function.name.rsplit_once('+') {
+        Some((_, address)) if hottest::is_unnamed(function) => ("", address),
+        _ if function.name.len() <= 30 => ("^", &*function.name),
+        _ => ("^", function.symbol.as_deref()?),
+    };
+    let pattern = printable(text).replace(|c| r"\.+*?()|[]{}^$".contains(c), ".");
+    Some(shell_word(format!("{start}{pattern}$")))
 }

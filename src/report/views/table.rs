@@ -9,7 +9,7 @@ use crate::report::shorten;
 
 /// A name is worth more than the remark after it.
 const LEAST_NAME: usize = 24;
-const MOST_REMARK: usize = 28;
+pub const MOST_REMARK: usize = 28;
 const GAP: usize = 2;
 
 #[derive(Default)]

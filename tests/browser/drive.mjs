@@ -91,6 +91,9 @@ try {
   await page.goBack();
   assert.equal(await width("smp_warm"), narrow);
 
+  await open("overhead.html");
+  assert.equal(await selected(), "smp_warm");
+
   // It computes for 0.5 s, and then sleeps for 1 s.
   await open("wall.html");
   const cells = (name) => page.locator("#rows tr", { hasText: name }).first().locator("td").allTextContents();

@@ -119,8 +119,9 @@ function drawDetail(id) {
 
 function startDetail() {
   byId("detail").hidden = report.functions.length === 0;
+  // Until the reader picks one, the hottest row with code of the program's is the best guess.
+  const hottest = Math.max(0, report.functions.findIndex(({ kind }) => kind !== "overhead" && kind !== "unknown"));
   watch((before) => {
-    // Until the reader picks one, the hottest function is the best guess.
-    if ((before.fn !== state.fn || isRefiltered(before)) && report.functions.length > 0) drawDetail(Math.max(0, state.fn));
+    if ((before.fn !== state.fn || isRefiltered(before)) && report.functions.length > 0) drawDetail(state.fn < 0 ? hottest : state.fn);
   });
 }

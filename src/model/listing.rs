@@ -49,6 +49,7 @@ pub struct InstructionRow {
 #[serde(into = "String")]
 pub enum Remark {
     NoLineNumbers { object: String },
+    OnlyInstructions,
     SamplesWithoutLine(u64),
     SourceIsNewer { path: String, object: String },
     SourceNotFound { path: String },
@@ -62,8 +63,9 @@ impl From<Remark> for String {
         match remark {
             Remark::NoLineNumbers { object } => format!(
                 "{object} has no line numbers for this code. Build it with -g, or install its \
-                 debug package. `soprof annotate --asm` needs neither."
+                 debug package."
             ),
+            Remark::OnlyInstructions => "`soprof annotate --asm` shows its instructions.".into(),
             Remark::SamplesWithoutLine(samples) => format!("Samples without a line: {samples}."),
             Remark::SourceIsNewer { path, object } => {
                 format!("{path} is newer than {object}, so its lines may have moved.")

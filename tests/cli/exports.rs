@@ -241,7 +241,7 @@ fn the_page_works_in_a_browser() {
     ));
     dir.sh(&format!("soprof {SAMPLE} --focus nothing -o empty.html"));
     let saved = dir.sh(&format!("soprof {SAMPLE} --format json"));
-    dir.write("overhead.json", &saved.replacen(r#""function""#, r#""overhead""#, 1));
+    dir.write("overhead.json", saved.replacen(r#""function""#, r#""overhead""#, 1));
     dir.sh("soprof overhead.json -o overhead.html");
     dir.sh("soprof $S/../fixtures/recording-2-run --source-map .=$T -o wall.html
             soprof $S/../fixtures/recording-2-stacks -o threads.html

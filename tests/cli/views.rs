@@ -37,7 +37,8 @@ fn the_views_give_the_shares_and_counts_that_the_source_has() {
 #[test]
 fn the_next_commands_show_the_same_samples() {
     let dir = recorded("cc -O2 -g $T/shares.c", 0.3);
-    let options = "--library libx --hide '^cheap$' --thread='-?prog' --time 0.. --merge-clones";
+    let options =
+        "--library libx --hide '^cheap$' --thread='-?prog' --time 0.. --names full --merge-clones";
     let summary = dir.sh(&format!("soprof --format summary {options}"));
     let commands = summary.lines().skip_while(|line| *line != "Next:").skip(1);
     let outputs = Vec::from_iter(commands.map(|command| dir.sh(command)));
@@ -56,10 +57,8 @@ fn unnamed_code_is_grouped_under_the_function_that_it_ran_beneath() {
     );
     let summary = dir.ok("soprof run --sampler portable -- ./prog 0.6").err;
     assert!(share(&summary, "3 unnamed under run") > 85.0);
-    has(
-        &summary.replace("\n  ", " "),
-        &["without names, most of it in libx.so", "soprof --debug-dir DIR", "annotate --asm"],
-    );
+    has(&summary.replace("\n  ", " "), &["without names, most of it in libx.so", "annotate --asm"]);
+    has(&summary, &["\n  soprof --debug-dir DIR\n"]);
 
     // The group names its hottest member, and the next command is about that.
     let report = dir.report("");
@@ -73,9 +72,16 @@ fn unnamed_code_is_grouped_under_the_function_that_it_ran_beneath() {
     let long =
         |kind| format!(r#"{{"kind":"{kind}","message":"{}","functions":[]}},"#, "so ".repeat(70));
     let notes = format!(r#""notes": [{}{}"#, long("time-outside"), long("cut-stacks"));
-    dir.write("noted.json", &dir.sh("soprof --format json").replace(r#""notes": ["#, &notes));
+    dir.write("noted.json", dir.sh("soprof --format json").replace(r#""notes": ["#, &notes));
     let summary = dir.sh("soprof --format summary noted.json");
     has(&summary, &["(time-outside)", "without names", "more notes: cut-stacks"]);
+
+    // A long name gives way to the address, and neither makes the summary longer.
+    let saved = String::from_utf8(dir.read("noted.json")).unwrap();
+    dir.write("long.json", saved.replace("libx.so", &format!("lib{}.so", "x".repeat(200))));
+    let narrow = dir.sh("COLUMNS=50 soprof --format summary long.json");
+    has(&narrow, &[&hottest.replace("libx.so", "…")]);
+    assert!(narrow.lines().count() <= 40, "{narrow}");
 }
 
 #[test]

@@ -85,8 +85,8 @@ pub fn matching(profile: &Profile, patterns: &[Regex]) -> Result<Vec<FunctionId>
     Ok(ids)
 }
 
-/// A pattern finds a row by its name or by any of its symbols. So does a name that was pasted from
-/// a report, whatever its `+` and brackets would mean.
+/// A pattern finds a row by its name or by any of its symbols. One that equals the name does too,
+/// so that `libz.so.1+0x57e0` can be pasted from a report.
 pub fn matches(
     patterns: &[Regex],
     name: &str,

@@ -55,6 +55,8 @@ pub fn add(
         if let Some(binary) = binary.filter(|_| listings.instructions) {
             add_instructions(&mut listing, function, binary, &bins);
             add_calls(&mut listing.instructions, sites);
+        } else if listing.files.is_empty() && binary.and_then(Binary::machine_code).is_some() {
+            listing.remarks.push(Remark::OnlyInstructions);
         }
         function.listing = Some(Box::new(listing));
     }

@@ -3,12 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::table::{MOST_REMARK, Row};
+use super::table::Row;
 use super::{Page, calls_of};
 use crate::escape::printable;
 use crate::model::{Function, FunctionId, FunctionKind, Profile};
 use crate::paths::base_name;
-use crate::report::shorten;
 
 /// An object, and the nearest named function further out.
 type Beneath = (Option<usize>, Option<FunctionId>);
@@ -121,15 +120,8 @@ fn of_group(page: &Page, (_, named): Beneath, group: &Group) -> Row {
         ],
         lead,
         name: named.map(|id| profile.functions[id].label().into()).unwrap_or_default(),
-        remark: hottest.map(|(&id, _)| place(&profile.functions[id])).unwrap_or_default(),
+        remark: hottest.map(|(&id, _)| profile.functions[id].label().into()).unwrap_or_default(),
         percent: profile.percent(group.own as f64),
         ..Row::default()
     }
-}
-
-/// The name of an unnamed function, short enough for its address to show.
-fn place(function: &Function) -> String {
-    let label = function.label();
-    let (library, address) = label.split_at(label.rfind('+').unwrap_or(label.len()));
-    shorten(library, MOST_REMARK.saturating_sub(address.len())) + address
 }

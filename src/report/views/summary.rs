@@ -23,21 +23,23 @@ const MOST_NOTE_LINES: usize = 7;
 pub fn write(page: &mut Page) -> io::Result<()> {
     let (profile, width) = (page.profile, page.screen.width);
     let facts: Vec<_> = facts(page).iter().flat_map(|fact| wrap(&printable(fact), width)).collect();
-    let (libraries, path) = (libraries(page), hottest_path(page));
+    let (mut libraries, mut path) = (libraries(page), hottest_path(page));
     let notes = shown_notes(profile, page.screen).0;
     let next = next_commands(page);
     // Each part has a blank line before it, and all but the notes a heading.
     let size = |lines: usize, more: usize| if lines > 0 { lines + more } else { 0 };
-    let others = 1
-        + facts.len()
-        + size(libraries.len(), 2)
-        + size(path.len(), 2)
-        + size(notes.len(), 1)
-        + size(next.len(), 1);
-    let functions = hottest::rows(
-        page,
-        MOST_LINES.saturating_sub(others + 2).clamp(LEAST_FUNCTIONS, MOST_FUNCTIONS),
-    );
+    let fixed = 1 + facts.len() + 2 + size(notes.len(), 1) + size(next.len(), 1);
+    let room = |libraries: &[Row], path: &[String]| {
+        MOST_LINES.saturating_sub(fixed + size(libraries.len(), 2) + size(path.len(), 2))
+    };
+    if room(&libraries, &path) < LEAST_FUNCTIONS {
+        path.clear();
+    }
+    if room(&libraries, &path) < LEAST_FUNCTIONS {
+        libraries.clear();
+    }
+    let functions =
+        hottest::rows(page, room(&libraries, &path).clamp(LEAST_FUNCTIONS, MOST_FUNCTIONS));
 
     page.heading(&printable(&title(profile)))?;
     facts.iter().try_for_each(|line| page.out.line(line))?;
@@ -112,7 +114,7 @@ fn facts(page: &Page) -> Vec<String> {
     let counted = profile.objects.iter().filter(|object| {
         profile.functions.iter().any(|at| at.object == Some(object.id) && at.calls.is_some())
     });
-    let counted: Vec<_> = counted.map(|object| base_name(&object.path)).collect();
+    let counted: Vec<_> = counted.map(|object| shorten(base_name(&object.path), 40)).collect();
     if profile.source == Source::Run && !counted.is_empty() {
         let overhead = sum(|at| (at.kind == FunctionKind::Overhead).then_some(at.self_samples));
         let libraries = list(counted.iter(), 2);
@@ -191,9 +193,13 @@ fn hottest_path(page: &Page) -> Vec<String> {
 fn shown_notes<'p>(profile: &'p Profile, screen: &Screen) -> (Vec<String>, Vec<&'p Note>) {
     let is_about_names = |note: &Note| note.kind == NoteKind::Stripped.name();
     let lines_of = |note: &Note| {
-        let message = is_about_names(note).then(|| unnamed_code(profile, screen)).flatten();
+        let unnamed = is_about_names(note).then(|| unnamed_code(profile, screen)).flatten();
+        let (message, command) = unnamed.unzip();
         let text = format!("Note ({}): {}", note.kind, message.as_ref().unwrap_or(&note.message));
-        wrap(&printable(&text), screen.width)
+        let mut lines = wrap(&printable(&text), screen.width);
+        // A command that was wrapped could not be pasted.
+        lines.extend(command.map(|command| format!("  {}", printable(&command))));
+        lines
     };
     // That note explains the rows, so only the gravest may take its room.
     let about_names = profile.notes.iter().find(|note| is_about_names(note) && !note.minor);
@@ -228,7 +234,7 @@ fn shown_notes<'p>(profile: &'p Profile, screen: &Screen) -> (Vec<String>, Vec<&
 }
 
 /// How much there is, and the command that fetches its names.
-fn unnamed_code(profile: &Profile, screen: &Screen) -> Option<String> {
+fn unnamed_code(profile: &Profile, screen: &Screen) -> Option<(String, String)> {
     let mut by_object = vec![0; profile.objects.len()];
     for function in profile.functions.iter().filter(|function| hottest::is_unnamed(function)) {
         by_object[function.object?] += function.self_samples;
@@ -236,14 +242,15 @@ fn unnamed_code(profile: &Profile, screen: &Screen) -> Option<String> {
     let all = Some(by_object.iter().sum::<u64>()).filter(|&all| all > 0)?;
     let most = profile.objects.iter().min_by_key(|object| Reverse(by_object[object.id]))?;
     let (share, name) = (profile.percent(all as f64), base_name(&most.path));
-    let way_out = match most.build_id.is_some() && most.path.starts_with("/usr/") {
-        true => format!(
-            "To fetch them: DEBUGINFOD_URLS=https://debuginfod.elfutils.org/ soprof --debuginfod{}",
-            screen.inputs
+    let (way_out, command) = match most.build_id.is_some() && most.path.starts_with("/usr/") {
+        true => (
+            "To fetch them",
+            "DEBUGINFOD_URLS=https://debuginfod.elfutils.org/ soprof --debuginfod",
         ),
-        false => format!("If its debug file is in DIR: soprof --debug-dir DIR{}", screen.inputs),
+        false => ("If its debug file is in DIR", "soprof --debug-dir DIR"),
     };
-    Some(format!("{share:.0}% is in code without names, most of it in {name}. {way_out}"))
+    let message = format!("{share:.0}% is in code without names, most of it in {name}. {way_out}:");
+    Some((message, format!("{command}{}", screen.inputs)))
 }
 
 fn next_commands(page: &Page) -> Vec<String> {
@@ -285,8 +292,8 @@ fn next_commands(page: &Page) -> Vec<String> {
 /// A short one, as a word for the shell.
 fn pattern_for(function: &Function) -> Option<String> {
     let (start, text) = match function.name.rsplit_once('+') {
-        Some((_, address)) if hottest::is_unnamed(function) => ("", address),
         _ if function.name.len() <= 30 => ("^", &*function.name),
+        Some((_, address)) if hottest::is_unnamed(function) => ("", address),
         _ => ("^", function.symbol.as_deref()?),
     };
     let pattern = printable(text).replace(|c| r"\.+*?()|[]{}^$".contains(c), ".");

@@ -9,7 +9,7 @@ use crate::report::shorten;
 
 /// A name is worth more than the remark after it.
 const LEAST_NAME: usize = 24;
-pub const MOST_REMARK: usize = 28;
+const MOST_REMARK: usize = 28;
 const GAP: usize = 2;
 
 #[derive(Default)]
@@ -78,8 +78,17 @@ pub fn write(page: &mut Page, headings: &[&str], rows: &[Row]) -> io::Result<()>
             out.spaces(GAP)
                 .left(&name, name_width + GAP)
                 .style(DIM)
-                .line(&shorten(&row.remark, remark_width))?;
+                .line(&shorten_place(&row.remark, remark_width))?;
         }
     }
     Ok(())
+}
+
+/// A file's name gives way to the line or address after it.
+fn shorten_place(place: &str, width: usize) -> String {
+    let (file, within) = place.split_at(place.rfind(':').or(place.rfind("+0x")).unwrap_or(0));
+    match width.saturating_sub(within.chars().count()) {
+        room @ 4.. => shorten(file, room) + within,
+        _ => shorten(place, width),
+    }
 }

@@ -80,7 +80,8 @@ pub const INTERRUPTIONS: &str = r#"#include <errno.h>
           int poller = epoll_create1(0);
           for (int round = 1; round <= 200; round++) {
             ualarm(2000, 0);
-            int result = epoll_pwait(poller, &(struct epoll_event){0}, 1, 5000, &none);
+            /* The kernel would make the second call again, were there no handler. */
+            int result = round % 2 ? epoll_pwait(poller, &(struct epoll_event){0}, 1, 5000, &none) : sigsuspend(&none);
             if (result != -1 || errno != EINTR || handled != round) return printf("%d: %d", round, result);
           }
         }"#;

@@ -21,7 +21,7 @@ const MOST_STOPS_IN_HANDLER: u32 = 200;
 #[derive(Default)]
 pub struct Repair {
     mending: Option<Mending>,
-    handler: Option<Handler>,
+    handlers: Vec<Handler>,
     has_given_up: bool,
 }
 
@@ -40,7 +40,8 @@ enum Phase {
     CutShort,
 }
 
-/// One that has rightly cut a call short. It is followed until the thread is past that call.
+/// One whose return could pass for that of a call which we cut short. It is followed until the
+/// thread is past that call.
 struct Handler {
     returns_to: Position,
     has_returned: bool,
@@ -55,7 +56,7 @@ impl Repair {
             Stop::Interrupted | Stop::Signal(_) => drop(self.prepare(tracee, stop)),
             _ => self.withdraw(tracee),
         }
-        self.mending.is_some() || self.handler.is_some()
+        self.mending.is_some() || !self.handlers.is_empty()
     }
 
     /// Returns whether the thread must be stopped once more before it is left alone.
@@ -74,18 +75,21 @@ impl Repair {
 
     fn prepare(&mut self, tracee: Tracee, stop: Stop) -> Option<()> {
         self.withdraw(tracee);
-        let (mut call, deadline) = match self.mending.take() {
+        let mending = self.mending.take();
+        if let Some(returns_to) = SystemCall::end_that_handlers_mimic(tracee) {
+            if runs_handler(tracee, stop) {
+                self.handlers.push(Handler { returns_to, has_returned: false, stops: 0 });
+            }
+            if self.handlers.iter().any(|handler| handler.returns_to == returns_to) {
+                return None;
+            }
+        }
+        let (mut call, deadline) = match mending {
             Some(Mending { call, deadline, .. }) => (call, deadline),
             None => (SystemCall::left_by(tracee)?, None),
         };
-        let position = registers::position(&call.returning());
-        if self.handler.as_ref().is_some_and(|handler| handler.returns_to == position) {
-            return None;
-        }
         let arguments = self.second_arguments(tracee, &call)?;
         if runs_handler(tracee, stop) {
-            let handler = Handler { returns_to: position, has_returned: false, stops: 0 };
-            self.handler = SystemCall::IS_MIMICKED_BY_HANDLERS.then_some(handler);
             return None;
         }
         let timeout = timeout_of(tracee, &call);
@@ -116,7 +120,7 @@ impl Repair {
     /// At the entry to or the exit from a system call.
     fn follow(&mut self, tracee: Tracee) {
         let Some(now) = tracee.registers() else { return };
-        self.handler.take_if(|handler| handler.is_over(registers::position(&now)));
+        self.handlers.retain_mut(|handler| !handler.is_over(registers::position(&now)));
         let Some(mut mending) = self.mending.take() else { return };
         if mending.second_call == Phase::Prepared {
             self.mending = Some(Mending { second_call: Phase::Entered, ..mending });
@@ -138,11 +142,13 @@ impl Repair {
 }
 
 impl Handler {
-    /// The first stop at its place ends `sigreturn`, and the second starts a new call.
+    /// `sigreturn` ends at its place, or one instruction earlier if the kernel makes the call again.
+    /// Either way, the next stop starts a new call.
     fn is_over(&mut self, now: Position) -> bool {
+        let is_back = now.stack_pointer == self.returns_to.stack_pointer
+            && self.returns_to.pc.wrapping_sub(now.pc) <= 4;
         self.stops += 1;
-        self.stops > MOST_STOPS_IN_HANDLER
-            || now == self.returns_to && std::mem::replace(&mut self.has_returned, true)
+        self.stops > MOST_STOPS_IN_HANDLER || std::mem::replace(&mut self.has_returned, is_back)
     }
 }
 

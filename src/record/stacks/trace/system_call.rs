@@ -3,6 +3,7 @@
 use nix::libc::{c_long, user_regs_struct};
 
 use super::Tracee;
+use super::registers::Position;
 
 #[derive(Clone, Copy)]
 pub struct SystemCall {
@@ -19,8 +20,10 @@ impl SystemCall {
 
 #[cfg(target_arch = "x86_64")]
 impl SystemCall {
-    /// Whether a return from a signal handler can be taken for one from the call that it cut short.
-    pub const IS_MIMICKED_BY_HANDLERS: bool = false;
+    /// There is none, because `sigreturn` takes the call's number away.
+    pub fn end_that_handlers_mimic(_: Tracee) -> Option<Position> {
+        None
+    }
 
     pub fn left_by(tracee: Tracee) -> Option<Self> {
         const CLOSE_32: c_long = 6;
@@ -53,17 +56,25 @@ impl SystemCall {
 
 #[cfg(target_arch = "aarch64")]
 impl SystemCall {
-    /// Whether a return from a signal handler can be taken for one from the call that it cut short.
-    pub const IS_MIMICKED_BY_HANDLERS: bool = true;
     /// The instruction that makes one.
     pub const SVC: u32 = 0xd400_0001;
 
+    /// The end of the call that the thread is at, where a return from a signal handler looks like
+    /// one from the call. The kernel may have gone back to make it again, and can still undo that.
+    pub fn end_that_handlers_mimic(tracee: Tracee) -> Option<Position> {
+        let at = tracee.registers()?;
+        let pc =
+            [at.pc, at.pc.wrapping_add(4)].into_iter().find(|&end| Self::ends_at(tracee, end))?;
+        Some(Position { pc, stack_pointer: at.sp })
+    }
+
+    fn ends_at(tracee: Tracee, address: u64) -> bool {
+        tracee.read(address.wrapping_sub(4), 4) == Self::SVC.to_le_bytes()
+    }
+
     /// The kernel has forgotten the call by now, so it is known by the instruction before.
     pub fn left_by(tracee: Tracee) -> Option<Self> {
-        let at = tracee.registers()?;
-        if tracee.read(at.pc.wrapping_sub(4), 4) != Self::SVC.to_le_bytes() {
-            return None;
-        }
+        let at = tracee.registers().filter(|at| Self::ends_at(tracee, at.pc))?;
         let [result, b, c, d, e, f, _, _, number, ..] = at.regs;
         let arguments = [tracee.first_argument()?, b, c, d, e, f];
         Some(Self { number: number as c_long, arguments, result: result as i64, registers: at })

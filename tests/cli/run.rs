@@ -154,7 +154,7 @@ fn with_no_sampler_allowed_the_settings_are_named_and_nothing_runs() {
 #[test]
 fn a_recording_called_run_is_still_an_input() {
     let dir = planted("$T/driver.c");
-    has(&dir.ok(&format!("{RUN} -o run -- ./prog 0.2")).err, &["soprof annotate ./run"]);
+    has(&dir.ok(&format!("{RUN} -o run -- ./prog 0.2")).err, &["--format tree ./run"]);
     assert_eq!(dir.sh("soprof run -p"), dir.sh("soprof -p run"));
     dir.sh(&format!("{RUN} -- true"));
 }

@@ -75,7 +75,8 @@ fn two_python_functions_get_their_shares_of_one_extension() {
         assert!(report.total("Py_RunMain") >= report.total("kernel"), "{record}");
         has(&tree, &["py::once", "py::thrice"]);
         has(&callers, &["py::once", "py::thrice", "job.py"]);
-        has(&summary, &["py::<module> (job.py) > py::thrice"]);
+        // The file is named only if the start of another module was sampled too.
+        has(&summary.replace(" (job.py)", ""), &["py::<module> > py::thrice"]);
     }
 }
 

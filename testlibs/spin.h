@@ -6,17 +6,22 @@
 #include <time.h>
 
 /* With BY_CLOCK a turn is a nanosecond of the thread's CPU time, so that shares of time do not
-   depend on the machine's speed, which drifts. The clock is read after so many passes, and less
-   often while much time is left, because the scheduler likes to switch threads there. */
+   depend on the machine's speed, which drifts. Reading that clock is a system call, in which the
+   scheduler likes to switch threads. So it is read only when the wall clock, which is never slower,
+   says that the time may be up. That one is read after so many passes, and less often while much
+   time is left. */
 #ifdef BY_CLOCK
-static inline __attribute__((always_inline)) unsigned long cpu_nanoseconds(void) {
+static inline __attribute__((always_inline)) long nanoseconds_on(clockid_t clock) {
   struct timespec now;
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+  clock_gettime(clock, &now);
   return now.tv_sec * 1000000000ul + now.tv_nsec;
 }
+#define UNTIL_AFTER(span, clock, left)                                         \
+  for (long end = nanoseconds_on(clock) + (span), left; (left = end - nanoseconds_on(clock)) > 0;)
 #define REPEAT(turns, passes)                                                  \
-  for (long end = cpu_nanoseconds() + (turns), left; (left = end - cpu_nanoseconds()) > 0;) \
-    for (long pass = (passes) * (1 + (left >> 21)); pass > 0; pass--)
+  UNTIL_AFTER(turns, CLOCK_THREAD_CPUTIME_ID, cpu_left)                        \
+  UNTIL_AFTER(cpu_left, CLOCK_MONOTONIC, left)                                 \
+  for (long pass = (passes) * (1 + (left >> 21)); pass > 0; pass--)
 #else
 #define REPEAT(turns, passes) for (unsigned long turn = 0; turn < (turns); turn++)
 #endif

@@ -56,7 +56,7 @@ fn unnamed_code_is_grouped_under_the_function_that_it_ran_beneath() {
         "-DBY_CLOCK $T/driver.c",
     );
     let summary = dir.ok("soprof run --sampler portable -- ./prog 0.6").err;
-    assert!(share(&summary, "3 unnamed under run") > 85.0);
+    assert!(share(&summary, "3 unnamed under run") > 85.0, "{summary}");
     has(&summary.replace("\n  ", " "), &["without names, most of it in libx.so", "annotate --asm"]);
     has(&summary, &["\n  soprof --debug-dir DIR\n"]);
 
@@ -79,9 +79,10 @@ fn unnamed_code_is_grouped_under_the_function_that_it_ran_beneath() {
     // A long name gives way to the address, and neither makes the summary longer.
     let saved = String::from_utf8(dir.read("noted.json")).unwrap();
     dir.write("long.json", saved.replace("libx.so", &format!("lib{}.so", "x".repeat(200))));
-    let narrow = dir.sh("COLUMNS=50 soprof --format summary long.json");
-    has(&narrow, &[&hottest.replace("libx.so", "…")]);
-    assert!(narrow.lines().count() <= 40, "{narrow}");
+    let narrow = "COLUMNS=50 soprof --format summary long.json";
+    assert!(dir.sh(narrow).lines().count() <= 40);
+    // Without `--top`, the name in a stray sample's row could take the room.
+    has(&dir.sh(&format!("{narrow} --top 1")), &[&hottest.replace("libx.so", "…")]);
 }
 
 #[test]

@@ -162,10 +162,15 @@ impl<'a> ElfFile<'a> {
         code.map(|load| load.p_offset..load.p_offset.saturating_add(load.p_filesz))
     }
 
-    /// Where instructions can be: the executable sections, or else the executable segments.
+    /// Where instructions can be: what the executable sections have in executable segments, or
+    /// else those segments.
     pub fn instruction_ranges(&self) -> Vec<Range<u64>> {
         let sections = self.sections.iter().filter(|section| section.header.is_executable());
-        let mut ranges: Vec<_> = sections.map(Section::addresses).collect();
+        let loaded_part = |section: Range<u64>| {
+            let segment = self.code_segments.iter().find(|at| at.contains(&section.start))?;
+            Some(section.start..section.end.min(segment.end))
+        };
+        let mut ranges: Vec<_> = sections.map(Section::addresses).filter_map(loaded_part).collect();
         if ranges.is_empty() {
             ranges.clone_from(&self.code_segments);
         }

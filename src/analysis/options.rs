@@ -85,7 +85,7 @@ pub struct Listings {
     /// Without a pattern, the hottest functions do.
     pub pattern: Option<Regex>,
     pub most: usize,
-    /// A function with less than this percentage of the samples is not among the hottest.
+    /// A function with less than this percentage of the kept samples is not among the hottest.
     pub least_percent: f64,
     pub source: bool,
     pub instructions: bool,

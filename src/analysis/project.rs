@@ -34,10 +34,11 @@ pub fn project(mut aggregated: Aggregated, objects: &[Located], options: &Option
     let lined = if evidence.has_lines { functions.len() } else { options.hottest_lines };
     let places =
         if lined > 0 { places(&evidence.samples, &new_ids, functions.len()) } else { Vec::new() };
+    let busy_objects = busy_objects(&functions, evidence.header.total_samples);
     for (function, places) in functions.iter_mut().zip(&places).take(lined) {
         let binary = function.object.and_then(|object| objects.get(object)?.binary());
         // The debug data of the system's libraries is large and compressed.
-        let is_slight = function.self_samples < evidence.header.total_samples / 10;
+        let is_slight = !busy_objects.contains(&function.object);
         if !evidence.has_lines && is_slight && binary.is_some_and(|at| is_system_path(&at.path)) {
             continue;
         }
@@ -72,8 +73,7 @@ pub fn project(mut aggregated: Aggregated, objects: &[Located], options: &Option
                 .zip(totals)
                 .for_each(|(function, all)| function.line_totals = Some(all));
         }
-        let total = evidence.header.total_samples;
-        listing::add(&mut functions, &places, &evidence.sites, total, objects, options);
+        listing::add(&mut functions, &places, &evidence.sites, objects, options);
     }
 
     let mut calls = calls(graph.calls, &new_ids);
@@ -185,4 +185,11 @@ fn worded(findings: Findings, new_ids: &NewIds) -> Vec<Note> {
         notes::note(&finding, functions)
     };
     findings.0.into_iter().map(note).collect()
+}
+
+/// That of the hottest function, and those of any with a tenth of the samples.
+fn busy_objects(functions: &[Function], total_samples: u64) -> Vec<Option<usize>> {
+    let hottest = functions.iter().find(|function| function.is_code());
+    let large = functions.iter().take(10).filter(|at| at.self_samples >= total_samples / 10);
+    hottest.into_iter().chain(large).map(|function| function.object).collect()
 }

@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::load::{self, Observer, Request};
 use crate::model::{Inclusive, Profile};
 use crate::report::views::{self, SUMMARY_ROWS, Screen};
-use crate::report::{self, Format, Style};
+use crate::report::{self, Format, ListingStyle, Style};
 
 pub fn report(args: ReportArgs, console: &Console) -> Result<u8> {
     let path = args.profile.output.clone();
@@ -149,7 +149,8 @@ pub fn annotate(args: AnnotateArgs, console: &Console) -> Result<u8> {
         .flat_map(|function| &function.listing)
         .flat_map(|listing| &listing.files);
     output.spare(&sources.map(|file| file.path.clone().into()).collect::<Vec<_>>())?;
-    if output.write(|out| report::write_listings(&profile, output.has_colour(), out))? {
+    let style = ListingStyle { colour: output.has_colour(), is_brief: output.is_terminal() };
+    if output.write(|out| report::write_listings(&profile, style, out))? {
         console.notes(&profile.notes);
     }
     Ok(0)

@@ -13,8 +13,10 @@ use super::output::{colour_is_allowed, screen_width};
 use super::repeat::{as_arguments, as_options};
 use crate::english::count;
 use crate::error::{Error, Result};
+use crate::escape::shell_word;
 use crate::load::{self, Observer, Request};
 use crate::model::{Clock, Inclusive, Profile, Sampler};
+use crate::paths::base_name;
 use crate::record::{self, Mode, Outcome, Sampling};
 use crate::report::views::{self, SUMMARY_ROWS, Screen};
 use crate::report::{self, Format};
@@ -32,6 +34,7 @@ pub fn run(args: RunArgs, console: &Console) -> Result<u8> {
         SamplerChoice::Portable => Some(Sampler::Portable),
     };
     let clock = if args.wall { Clock::Wall } else { Clock::Cpu };
+    let chose_libraries = !args.library.is_empty();
     let (counted, narrowed_to) = match args.no_count || args.pid.is_some() {
         true => (None, args.library),
         false => (Some(args.library), Vec::new()),
@@ -42,7 +45,7 @@ pub fn run(args: RunArgs, console: &Console) -> Result<u8> {
         Some(pid) => record::attach(pid, args.duration, &sampling, &args.output)?,
         None => record::record(&args.command, &Mode::Stacks(sampling), &args.output)?,
     };
-    Ok(conclude(outcome, &narrowed_to, Ending::Summary, console))
+    Ok(conclude(outcome, &narrowed_to, Ending::Summary { chose_libraries }, console))
 }
 
 pub fn record(args: RecordArgs, console: &Console) -> Result<u8> {
@@ -65,7 +68,7 @@ pub fn record(args: RecordArgs, console: &Console) -> Result<u8> {
 /// What is shown of a new recording.
 #[derive(Clone, Copy)]
 enum Ending {
-    Summary,
+    Summary { chose_libraries: bool },
     TopRows,
 }
 
@@ -74,7 +77,8 @@ fn conclude(outcome: Outcome, libraries: &[OsString], ending: Ending, console: &
     let mut request = Request::default();
     request.options.narrowing.libraries =
         libraries.iter().map(|library| library.to_string_lossy().into()).collect();
-    request.options.hottest_lines = if let Ending::Summary = ending { SUMMARY_ROWS } else { 0 };
+    request.options.hottest_lines =
+        if let Ending::Summary { .. } = ending { SUMMARY_ROWS } else { 0 };
     let summary = outcome.part.and_then(|part| {
         // One table for a job is enough.
         if let Some(1..) = outcome.rank {
@@ -84,7 +88,12 @@ fn conclude(outcome: Outcome, libraries: &[OsString], ending: Ending, console: &
         let profile = load_new(&mut request, console)?;
         let inputs = as_options(&request) + &as_arguments(&[outcome.top]);
         match ending {
-            Ending::Summary => show_summary(&profile, &part, inputs, console),
+            Ending::Summary { chose_libraries } => {
+                if let Some(hint) = hint_to_count(&profile).filter(|_| !chose_libraries) {
+                    console.remark(&hint);
+                }
+                show_summary(&profile, &part, inputs, console)
+            }
             Ending::TopRows => {
                 show_top_rows(&profile, &part, &inputs, outcome.rank.is_some(), console)
             }
@@ -116,6 +125,24 @@ fn load_new(request: &mut Request, console: &Console) -> Result<Profile> {
         }
         profile => profile,
     }
+}
+
+/// The default can count an interpreter's library, and miss the extension that does the work.
+fn hint_to_count(profile: &Profile) -> Option<String> {
+    let mut counted = profile.functions.iter().filter(|at| at.calls.is_some()).peekable();
+    counted.peek()?;
+    let (busiest, samples) = report::samples_by_object(profile)
+        .find(|&(_, samples)| samples > profile.total_samples / 2)?;
+    let is_missed =
+        busiest.path.starts_with('/') && counted.all(|at| at.object != Some(busiest.id));
+    is_missed.then(|| {
+        format!(
+            "{:.0}% of the time is in code whose calls were not counted. Count them with \
+             --library {}.",
+            profile.percent(samples as f64),
+            shell_word(base_name(&busiest.path))
+        )
+    })
 }
 
 fn has_colour() -> bool {

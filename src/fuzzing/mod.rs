@@ -48,7 +48,10 @@ pub fn report(inputs: &[PathBuf], seed: u64) -> bool {
     let focus = analysis::matching(&profile, &patterns(rng)).unwrap_or_default();
     let screen = Screen { width: rng.usize(50..200), colour, focus, ..Screen::default() };
     let written = match format {
-        _ if annotates => report::write_listings(&profile, colour, &mut sink()),
+        _ if annotates => {
+            let style = report::ListingStyle { colour, is_brief: rng.bool() };
+            report::write_listings(&profile, style, &mut sink())
+        }
         _ if format.is_view() => views::write(&profile, format, &screen, &mut sink()),
         _ => report::write(&profile, format, style, &mut sink()),
     };

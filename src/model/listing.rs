@@ -11,6 +11,12 @@ pub struct Listing {
     pub remarks: Vec<Remark>,
 }
 
+impl Listing {
+    pub fn lines(&self) -> impl Iterator<Item = (&SourceFile, &SourceRow)> {
+        self.files.iter().flat_map(|file| file.rows.iter().map(move |row| (file, row)))
+    }
+}
+
 #[derive(Clone, Debug, Serialize)]
 pub struct SourceFile {
     pub path: String,

@@ -75,6 +75,11 @@ pub struct Profile {
 }
 
 impl Profile {
+    /// The function with the most self time, passing over rows such as `<kernel>`.
+    pub(crate) fn hottest_function(&self) -> Option<&Function> {
+        self.functions.iter().find(|at| at.is_code()).filter(|at| at.self_samples > 0)
+    }
+
     pub(crate) fn can_be_annotated(&self) -> bool {
         !self.is_from_report && self.source != Source::Folded
     }
@@ -301,6 +306,17 @@ impl Function {
             return Cow::Owned(format!("{name} (inlined)"));
         }
         name
+    }
+
+    /// Whether it stands for one function, unlike `<kernel>`, `<overhead>` or a PLT stub.
+    pub(crate) fn is_code(&self) -> bool {
+        use FunctionKind::{Function, Inlined, Jit, Unnamed};
+        matches!(self.kind, Function | Inlined | Jit | Unnamed)
+    }
+
+    /// The file and line with most of its own samples, if its lines were read.
+    pub(crate) fn hottest_line(&self) -> Option<(&str, u32)> {
+        self.lines.iter().flatten().find_map(|at| at.file.as_deref().zip(at.line))
     }
 
     pub(crate) fn children_samples(&self) -> f64 {

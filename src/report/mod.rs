@@ -25,7 +25,7 @@ pub mod views;
 use std::io::{self, Write};
 use std::path::Path;
 
-pub use annotate::write as write_listings;
+pub use annotate::{ListingStyle, write as write_listings};
 pub use diff::{write as write_diff, write_json as write_diff_json};
 pub use text::write_top_rows;
 pub use units::Scale;
@@ -184,7 +184,7 @@ pub fn how_totals_are_known(profile: &Profile) -> &'static str {
 }
 
 /// The objects that have rows, each with its own time. `--top` takes rows from it, but no time.
-fn samples_by_object(profile: &Profile) -> impl Iterator<Item = (&Object, u64)> {
+pub(crate) fn samples_by_object(profile: &Profile) -> impl Iterator<Item = (&Object, u64)> {
     let mut samples: Vec<_> = profile.objects.iter().map(|object| object.omitted_samples).collect();
     for function in &profile.functions {
         if let Some(object) = function.object {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::support::plant::Plant;
+use crate::support::plant::{self, Plant};
 use crate::support::*;
 
 /// Plants a different count in each bin of `run`, and asks `symbolizer` about the first
@@ -106,6 +106,49 @@ fn instructions_carry_every_sample_and_admit_the_width_of_a_bin() {
         &Dir::new().sh("soprof annotate --asm $S/s390x/libsample.so $S/s390x/*.profile"),
         &["x86-64, i386 and AArch64 only"],
     );
+}
+
+#[test]
+#[ignore = "needs script(1)"]
+fn a_long_listing_says_where_it_is_hottest_and_a_terminal_gets_only_that() {
+    let dir = Dir::new();
+    // Each instruction fills a bin, and the first is on line 4.
+    let body = "addq $1, %rax\n".repeat(200);
+    dir.write("long.s", format!(".balign 64\n.type f, %function\nf:\n{body}.size f, 800\n"));
+    dir.sh("cc -g -shared -nostdlib long.s -o libx.so");
+    let (start, mut plant) = (dir.symbol("libx.so", "f").start, Plant::new(&dir, "libx.so"));
+    for (instruction, samples) in (0..).step_by(20).zip([1, 2, 3, 4, 5, 6, 7, 55, 8, 9]) {
+        plant.samples(start + 4 * instruction, samples);
+    }
+    plant.save(&dir, "p");
+
+    let piped = dir.sh("soprof annotate --asm libx.so p");
+    let shown = dir.sh("NO_COLOR=1 script -qec 'soprof annotate --asm libx.so p' /dev/null");
+    for text in [&piped, &shown] {
+        let instruction = format!("Hottest instruction: {:x}, with 55 samples", start + 4 * 140);
+        has(text, &["Hottest line: long.s:144, with 55 samples (55.00%).", &instruction]);
+    }
+    assert!(piped.matches("add    $1").count() == 200 && !piped.contains("Left out"), "{piped}");
+    assert_eq!(shown.matches("add    $1").count(), 6 * 7, "{shown}");
+    assert_eq!(shown.matches("addq $1").count(), 6 * 5, "{shown}");
+    has(&shown, &[" lines with 10.00%, 158 instructions with 10.00%."]);
+}
+
+#[test]
+fn annotate_picks_from_the_code_that_is_kept() {
+    let dir = Dir::new();
+    let first = plant::blank_functions(&dir, 4);
+    let arcs = [(None, 0, 1), (None, 1, 1), (Some(1), 2, 1)];
+    let mut plant = plant::graph(&Plant::new(&dir, "libx.so"), first, &[1000, 10, 5], &arcs);
+    let listed = |plant: &Plant, options: &str| {
+        plant.save(&dir, "p");
+        let text = dir.sh(&format!("soprof annotate libx.so p {options}"));
+        ["f0", "f1", "f2"].map(|name| text.contains(&format!("{name} in libx.so")))
+    };
+    assert_eq!(listed(&plant, ""), [true, false, false]);
+    assert_eq!(listed(&plant, "--focus f1"), [false, true, true]);
+    // Samples in no function must not crowd out the hottest one.
+    assert_eq!(listed(plant.samples(first + 1024, 60_000), ""), [true, false, false]);
 }
 
 #[test]

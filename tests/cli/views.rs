@@ -31,6 +31,9 @@ fn the_views_give_the_shares_and_counts_that_the_source_has() {
     let callers = dir.sh("soprof --format callers --focus '^work$'");
     near(share(&callers, "costly"), 90.0, 7.0);
     assert_eq!(row(&callers, "shares.c:10")[3..], ["1", "cheap", "shares.c:10"]);
+    let hottest = &dir.report("--line").function("work")["lines"][0].clone();
+    let file = hottest["file"].as_str().unwrap().rsplit('/').next().unwrap();
+    has(&callers, &[&format!("hottest line {file}:{}, defined at shares.c:", hottest["line"])]);
     dir.fails("soprof --format callers --focus absent", &["no function that ran matches"]);
 }
 
@@ -64,6 +67,8 @@ fn unnamed_code_is_grouped_under_the_function_that_it_ran_beneath() {
     let report = dir.report("");
     let hottest = report.names()[0];
     assert_eq!(row(&summary, hottest)[2..6], ["3", "unnamed", "under", "run"]);
+    let (_, alone) = summary.split_once(&format!("single function is {hottest}, with ")).unwrap();
+    near(share(alone, "%"), 60.0, 10.0);
     let next = summary.lines().find(|line| line.contains("--focus")).unwrap();
     assert!(dir.sh(next).starts_with(hottest));
     assert!(dir.sh(&format!("soprof --format callers --focus {hottest}")).starts_with(hottest));
@@ -83,6 +88,34 @@ fn unnamed_code_is_grouped_under_the_function_that_it_ran_beneath() {
     assert!(dir.sh(narrow).lines().count() <= 40);
     // Without `--top`, the name in a stray sample's row could take the room.
     has(&dir.sh(&format!("{narrow} --top 1")), &[&hottest.replace("libx.so", "…")]);
+}
+
+#[test]
+fn the_next_command_names_a_long_function_in_readable_words() {
+    let dir = Dir::new();
+    let (first, second) = ("allocate_registers", "emit_instructions");
+    let name = |class: &str| format!("(anonymous namespace)::{class}::runOnMachineFunction");
+    dir.write("x.folded", format!("main;{} 90\nmain;{} 10\n", name(first), name(second)));
+    let summary = dir.sh("COLUMNS=120 soprof --format summary x.folded");
+    let next = summary.lines().find(|line| line.contains("--focus")).expect(&summary);
+    has(next, &["--focus allocate_registers::runOnMachineFunction "]);
+    let callers = dir.sh(next);
+    assert!(callers.starts_with(&name(first)) && !callers.contains(second), "{callers}");
+}
+
+#[test]
+fn run_says_how_to_count_a_plugin_that_has_most_of_the_time() {
+    let dir = Dir::new();
+    dir.write("host.c", "#include <dlfcn.h>\n\
+        void host(void) { ((void (*)(long)) dlsym(dlopen(\"./plugin.so\", RTLD_NOW), \"run\"))(3e8); }");
+    dir.write("main.c", "void host(void); int main(void) { host(); }");
+    dir.sh("cc -O2 -fPIC -shared -DBY_CLOCK $T/shares.c -o plugin.so
+            cc -fPIC -shared host.c -o libhost.so; cc main.c ./libhost.so -o prog");
+    let hint = "Count them with --library plugin.so.";
+    has(&dir.ok("soprof run -- ./prog").err, &[hint]);
+    for options in ["--library plugin.so", "--library libhost.so", "--no-count"] {
+        assert!(!dir.ok(&format!("soprof run {options} -- ./prog")).err.contains(hint));
+    }
 }
 
 #[test]

@@ -22,15 +22,16 @@ pub fn add(
     functions: &mut [Function],
     places: &[Places],
     sites: &[CountedSite],
-    total_samples: u64,
     objects: &[Located],
     options: &Options,
 ) {
     let Some(listings) = &options.listings else { return };
-    let hottest = functions.first().map_or(0, |function| function.self_samples);
+    let hottest = functions.iter().find(|at| at.is_code()).or(functions.first());
+    let hottest = hottest.map_or(0, |function| function.self_samples);
+    let kept_samples = functions.iter().map(|function| function.self_samples).sum();
     let mut texts = listings.source.then(SourceTexts::default);
     for (function, places) in functions.iter_mut().zip(places) {
-        if !is_wanted(function, listings, hottest, total_samples) {
+        if !is_wanted(function, listings, hottest, kept_samples) {
             continue;
         }
         let mut bins = BTreeMap::new();
@@ -81,13 +82,13 @@ fn add_calls(rows: &mut [InstructionRow], sites: &[CountedSite]) {
     }
 }
 
-fn is_wanted(function: &Function, listings: &Listings, hottest: u64, total_samples: u64) -> bool {
+fn is_wanted(function: &Function, listings: &Listings, hottest: u64, kept_samples: u64) -> bool {
     let Function { name, symbol, aliases, self_samples, .. } = function;
     if let Some(pattern) = &listings.pattern {
         return select::matches(std::slice::from_ref(pattern), name, symbol, aliases);
     }
-    let is_hot = *self_samples == hottest
-        || percent(*self_samples as f64, total_samples as f64) >= listings.least_percent;
+    let is_hot = *self_samples >= hottest
+        || percent(*self_samples as f64, kept_samples as f64) >= listings.least_percent;
     *self_samples > 0 && is_hot && function.id.index() < listings.most
 }
 

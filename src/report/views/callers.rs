@@ -54,9 +54,16 @@ fn heading(page: &mut Page, function: &Function) -> io::Result<()> {
     ];
     facts.extend(function.calls.map(|_| format!("calls {}", calls_of(function))));
     facts.extend(function.object.map(|_| format!("in {}", page.profile.object_name(function))));
-    let place = function.file.as_deref().zip(function.line);
-    facts.extend(place.map(|(file, line)| format!("at {}:{line}", base_name(file))));
-    page.paragraph(&printable(&format!("  {}", facts.join(", "))))
+    page.paragraph(&printable(&format!("  {}", facts.join(", "))))?;
+    let definition = function.file.as_deref().zip(function.line);
+    let places = [("hottest line", function.hottest_line()), ("defined at", definition)];
+    let places = Vec::from_iter(places.into_iter().filter_map(|(what, place)| {
+        place.map(|(file, line)| format!("{what} {}:{line}", base_name(file)))
+    }));
+    if places.is_empty() {
+        return Ok(());
+    }
+    page.paragraph(&printable(&format!("  {}", places.join(", "))))
 }
 
 /// `other` gives the far end of a call.

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::table::Row;
-use super::{Page, calls_of};
+use super::{Page, calls_of, names};
 use crate::escape::printable;
 use crate::model::{Function, FunctionId, FunctionKind, Profile};
 use crate::paths::base_name;
@@ -38,6 +38,14 @@ pub fn rows(page: &Page, most: usize) -> Vec<Row> {
     rows.sort_by_key(|&(samples, _)| Reverse(samples));
     rows.retain(|&(samples, _)| is_visible(profile, samples));
     rows.into_iter().take(most).map(|(_, row)| row).collect()
+}
+
+/// A sentence about the hottest function, if a group has taken its row.
+pub fn grouped_hottest(page: &Page) -> Option<String> {
+    let is_grouped = |function: &&Function| is_unnamed(function) && !page.profile.stacks.is_empty();
+    let function = page.profile.hottest_function().filter(is_grouped)?;
+    let (name, share) = (names::shorten(&function.label(), 60), function.self_samples as f64);
+    Some(format!("The hottest single function is {name}, with {}.", page.share(share)))
 }
 
 /// Whether a row would show more than 0.0%.
@@ -90,8 +98,7 @@ fn of_function(page: &Page, function: &Function) -> Row {
         each.map(|each| format!("{}{each}", if total > own { page.estimate_mark() } else { "" }))
             .unwrap_or_default(),
     ];
-    let line = function.lines.iter().flatten().find_map(|at| at.file.as_deref().zip(at.line));
-    let remark = match line.or(function.file.as_deref().zip(function.line)) {
+    let remark = match function.hottest_line().or(function.file.as_deref().zip(function.line)) {
         Some((file, line)) => format!("{}:{line}", base_name(file)),
         None if page.profile.objects.len() > 1 && function.address.is_some() => {
             page.profile.object_name(function).into()

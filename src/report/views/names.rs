@@ -31,14 +31,16 @@ pub fn shorten(name: &str, width: usize) -> String {
         [usize::MAX, 3, 2, 1, 0].into_iter().map(|depth| elide(name, ['<', '>'], depth));
     without_arguments.clone().find(fits).unwrap_or_else(|| {
         let bare = elide(&elide(name, ['<', '>'], 0), ['(', ')'], 0);
-        // The end says most about a function.
-        let excess = (bare.chars().count() + 1).saturating_sub(width.max(2));
-        if fits(&bare) {
-            bare
-        } else {
-            ['…'].into_iter().chain(bare.chars().skip(excess)).collect()
-        }
+        if fits(&bare) { bare } else { ending(&bare, width) }
     })
+}
+
+/// The end says most about a function. Half the name of a scope would read as another's.
+fn ending(name: &str, width: usize) -> String {
+    let excess = (name.chars().count() + 1).saturating_sub(width.max(2));
+    let cut = name.char_indices().nth(excess).map_or(name.len(), |(position, _)| position);
+    let scopes = name.match_indices("::").flat_map(|(position, _)| [position, position + 2]);
+    format!("…{}", &name[scopes.filter(|&start| start >= cut).min().unwrap_or(cut)..])
 }
 
 /// Puts `…` for what lies more than `kept` deep in brackets that follow a name.
@@ -77,7 +79,10 @@ mod tests {
         );
         assert_eq!(shorten(LONG, 40), "std::map<…>::find(std::pair<…> const&)");
         assert_eq!(shorten(LONG, 20), "std::map<…>::find(…)");
-        assert_eq!(shorten(LONG, 12), "……>::find(…)");
+        assert_eq!(shorten(LONG, 12), "…::find(…)");
+        assert_eq!(shorten("(anonymous namespace)::Pass::run", 20), "…::Pass::run");
+        assert_eq!(shorten("(anonymous namespace)::Pass::run", 11), "…Pass::run");
+        assert_eq!(shorten("__memcpy_evex_unaligned", 11), "…_unaligned");
         assert_eq!(shorten("<T as Add<u8>>::operator<", 24), "<T as Add<…>>::operator<");
     }
 

@@ -26,9 +26,10 @@ pub fn write(page: &mut Page) -> io::Result<()> {
     let (mut libraries, mut path) = (libraries(page), hottest_path(page));
     let notes = shown_notes(profile, page.screen).0;
     let next = next_commands(page);
+    let aside = hottest::grouped_hottest(page).map_or(Vec::new(), |text| wrap(&text, width));
     // Each part has a blank line before it, and all but the notes a heading.
     let size = |lines: usize, more: usize| if lines > 0 { lines + more } else { 0 };
-    let fixed = 1 + facts.len() + 2 + size(notes.len(), 1) + size(next.len(), 1);
+    let fixed = 1 + facts.len() + 2 + aside.len() + size(notes.len(), 1) + size(next.len(), 1);
     let room = |libraries: &[Row], path: &[String]| {
         MOST_LINES.saturating_sub(fixed + size(libraries.len(), 2) + size(path.len(), 2))
     };
@@ -53,6 +54,7 @@ pub fn write(page: &mut Page) -> io::Result<()> {
             table::write(page, headings, &rows)?;
         }
     }
+    aside.iter().try_for_each(|line| page.out.line(line))?;
     if let [heading, lines @ ..] = &path[..] {
         page.out.end()?;
         page.heading(heading)?;
@@ -255,14 +257,14 @@ fn unnamed_code(profile: &Profile, screen: &Screen) -> Option<(String, String)> 
 
 fn next_commands(page: &Page) -> Vec<String> {
     let (inputs, width) = (printable(&page.screen.inputs), &page.screen.width);
-    let is_code = |at: &&Function| hottest::is_named(at) || hottest::is_unnamed(at);
-    let hottest = page.profile.functions.iter().find(is_code).filter(|at| at.self_samples > 0);
+    let hottest = page.profile.hottest_function();
     let has_no_lines = |function: &Function| {
         hottest::is_unnamed(function)
             || function.lines.as_ref().is_some_and(|all| all.iter().all(|at| at.line.is_none()))
     };
     let callers = |focus: &str| format!("soprof --format callers{focus}{inputs}");
-    let focused = hottest.and_then(pattern_for).map(|it| callers(&format!(" --focus {it}")));
+    let focused = hottest.and_then(|function| pattern_for(function, page.profile));
+    let focused = focused.map(|it| callers(&format!(" --focus {it}")));
     let commands = [
         (
             focused.filter(|command| command.len() + 20 <= *width).unwrap_or(callers("")),
@@ -289,13 +291,28 @@ fn next_commands(page: &Page) -> Vec<String> {
     lines.filter(|_| !page.profile.functions.is_empty()).collect()
 }
 
-/// A short one, as a word for the shell.
-fn pattern_for(function: &Function) -> Option<String> {
-    let (start, text) = match function.name.rsplit_once('+') {
-        _ if function.name.len() <= 30 => ("^", &*function.name),
-        Some((_, address)) if hottest::is_unnamed(function) => ("", address),
-        _ => ("^", function.symbol.as_deref()?),
+/// A short and readable one, as a word for the shell.
+fn pattern_for(function: &Function, profile: &Profile) -> Option<String> {
+    let plain = |text: &str| printable(text).replace(|c| r"\.+*?()|[]{}^$".contains(c), ".");
+    Some(shell_word(match function.name.rsplit_once('+') {
+        _ if function.name.len() <= 30 => format!("^{}$", plain(&function.name)),
+        Some((_, address)) if hottest::is_unnamed(function) => format!("{}$", plain(address)),
+        _ => telling_word(function, profile)?.into(),
+    }))
+}
+
+/// A word of its name that no other function has in its name or symbols.
+fn telling_word<'p>(function: &'p Function, profile: &Profile) -> Option<&'p str> {
+    const MOST_TRIED: usize = 8;
+    let is_shared = |word: &str| {
+        profile.functions.iter().filter(|other| other.id != function.id).any(|other| {
+            let mut names = [&other.name].into_iter().chain(&other.symbol).chain(&other.aliases);
+            names.any(|name| name.contains(word))
+        })
     };
-    let pattern = printable(text).replace(|c| r"\.+*?()|[]{}^$".contains(c), ".");
-    Some(shell_word(format!("{start}{pattern}$")))
+    let paths = function.name.split(|c: char| !c.is_alphanumeric() && !"_:".contains(c));
+    let endings = paths.flat_map(|path| {
+        path.rmatch_indices("::").map(|(scope_end, _)| &path[scope_end + 2..]).chain([path])
+    });
+    endings.filter(|word| word.len() > 3).take(MOST_TRIED).find(|word| !is_shared(word))
 }

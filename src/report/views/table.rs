@@ -75,10 +75,14 @@ pub fn write(page: &mut Page, headings: &[&str], rows: &[Row]) -> io::Result<()>
         if remark_width == 0 || row.remark.is_empty() {
             out.spaces(GAP).line(&name)?;
         } else {
+            // Rather than be cut, a remark takes the room that a short name leaves.
+            let unused = name_width.saturating_sub(length(&name));
+            let lacking = length(&row.remark).saturating_sub(remark_width);
+            let borrowed = if lacking <= unused { lacking } else { 0 };
             out.spaces(GAP)
-                .left(&name, name_width + GAP)
+                .left(&name, name_width - borrowed + GAP)
                 .style(DIM)
-                .line(&shorten_place(&row.remark, remark_width))?;
+                .line(&shorten_place(&row.remark, remark_width + borrowed))?;
         }
     }
     Ok(())

@@ -1,0 +1,215 @@
+//! `soprof annotate`: source and instructions with their samples beside them.
+
+mod excerpt;
+
+use std::io::{self, Write};
+
+use super::columns::{BOLD, Columns, DIM, heat};
+use super::{Scale, omission, units};
+use crate::english::count;
+use crate::escape::printable;
+use crate::model::{Function, Listing, Profile, Source, SourceFile, SourceRow};
+use crate::paths::base_name;
+use excerpt::{Excerpt, hottest};
+
+/// In a listing with more rows than this, the eye needs help to find the hottest.
+const LONG_LISTING: usize = 60;
+
+#[derive(Clone, Copy)]
+pub struct ListingStyle {
+    pub colour: bool,
+    /// A long listing keeps only the rows around its hottest.
+    pub is_brief: bool,
+}
+
+pub fn write(profile: &Profile, style: ListingStyle, out: &mut dyn Write) -> io::Result<()> {
+    let mut out = Columns::new(out, style.colour);
+    let listed = || profile.functions.iter().filter_map(|f| Some((f, f.listing.as_deref()?)));
+    for (function, listing) in listed() {
+        write_heading(&mut out, profile, function)?;
+        write_listing(&mut out, profile, listing, style.is_brief)?;
+    }
+    let samples: u64 = listed().map(|(function, _)| function.self_samples).sum();
+    out.line(&format!(
+        "Shown: {} with {} of {}. Percentages are of all samples.",
+        count(listed().count() as u64, "function"),
+        profile.recorded_samples.map_or(samples.to_string(), |_| units::samples(profile, samples)),
+        units::samples(profile, profile.total_samples)
+    ))?;
+    omission(profile).into_iter().try_for_each(|sentence| out.line(&sentence))?;
+    out.flush()
+}
+
+fn write_heading(out: &mut Columns, profile: &Profile, function: &Function) -> io::Result<()> {
+    let is_counted = profile.source == Source::Run && function.calls_exact;
+    let called = function
+        .calls
+        .filter(|_| is_counted)
+        .map(|calls| calls.saturating_add(function.recursive_calls));
+    let called = called.map(|calls| format!(", {}", count(calls, "call"))).unwrap_or_default();
+    let own = function.self_samples as f64;
+    let object =
+        function.object.map(|_| format!(" in {}", printable(profile.object_name(function))));
+    let object = object.unwrap_or_default();
+    let counted = match (profile.recorded_samples, &profile.unit) {
+        (None, None) => count(function.self_samples, "sample") + ", ",
+        _ => String::new(),
+    };
+    out.style(BOLD).line(&format!(
+        "{}{object}: {counted}{}, {:.2}%{called}",
+        function.label(),
+        Scale::of(profile).show(profile.amount(own)),
+        profile.percent(own)
+    ))
+}
+
+fn write_listing(
+    out: &mut Columns,
+    profile: &Profile,
+    listing: &Listing,
+    is_brief: bool,
+) -> io::Result<()> {
+    let is_long = listing.lines().count() + listing.instructions.len() > LONG_LISTING;
+    let pointers = if is_long { pointers(profile, listing) } else { Vec::new() };
+    let is_cut = is_brief && !pointers.is_empty();
+    let remarks = listing.remarks.iter().cloned().map(String::from);
+    for sentence in pointers.into_iter().chain(remarks) {
+        out.line(&printable(&sentence))?;
+    }
+    let excerpt = if is_cut { Excerpt::around_hottest(listing) } else { Excerpt::whole(listing) };
+    write_rows(out, profile, &excerpt)?;
+    if let Some(sentence) = left_out(profile, listing, &excerpt) {
+        out.end()?;
+        out.style(DIM).line(&sentence)?;
+    }
+    out.end()
+}
+
+/// Sentences that say where the hottest rows are.
+fn pointers(profile: &Profile, listing: &Listing) -> Vec<String> {
+    let line = |samples: fn(&(&SourceFile, &SourceRow)) -> u64| {
+        let &(file, row) = hottest(listing.lines(), samples).first()?;
+        Some((format!("{}:{}", base_name(&file.path), row.line), samples(&(file, row))))
+    };
+    let by_self = line(|(_, row)| row.samples);
+    let by_total =
+        line(|(_, row)| row.total.unwrap_or(0)).filter(|it| Some(it) != by_self.as_ref());
+    let instructions = hottest(listing.instructions.iter(), |row| row.samples);
+    let instruction = instructions.first().map(|row| (format!("{:x}", row.address), row.samples));
+    let sentence = |(what, found): (&str, Option<(String, u64)>)| {
+        let (place, samples) = found?;
+        let (amount, percent) = (units::samples(profile, samples), profile.percent(samples as f64));
+        Some(format!("{what}: {place}, with {amount} ({percent:.2}%)."))
+    };
+    let all = [
+        ("Hottest line", by_self),
+        ("Hottest line with what it calls or inlines", by_total),
+        ("Hottest instruction", instruction),
+    ];
+    all.into_iter().filter_map(sentence).collect()
+}
+
+/// Accounts for the self time of the rows that the `excerpt` lacks.
+fn left_out(profile: &Profile, listing: &Listing, excerpt: &Excerpt) -> Option<String> {
+    let rest = |noun: &str, all: Vec<u64>, shown: Vec<u64>| {
+        let samples = all.iter().sum::<u64>() - shown.iter().sum::<u64>();
+        let rows = count((all.len() - shown.len()) as u64, noun);
+        (all.len() > shown.len())
+            .then(|| format!("{rows} with {:.2}%", profile.percent(samples as f64)))
+    };
+    let lines = rest(
+        "line",
+        listing.lines().map(|(_, row)| row.samples).collect(),
+        excerpt.lines().map(|row| row.samples).collect(),
+    );
+    let instructions = rest(
+        "instruction",
+        listing.instructions.iter().map(|row| row.samples).collect(),
+        excerpt.instructions().map(|row| row.samples).collect(),
+    );
+    let parts = Vec::from_iter(lines.into_iter().chain(instructions));
+    (!parts.is_empty())
+        .then(|| format!("Left out: {}. `| less` or -o FILE gives all.", parts.join(", ")))
+}
+
+fn write_rows(out: &mut Columns, profile: &Profile, excerpt: &Excerpt) -> io::Result<()> {
+    let own_heading =
+        if profile.recorded_samples.is_some() { "    self       %" } else { " samples       %" };
+    let lines = excerpt.lines().map(|row| row.calls);
+    let most_calls = lines.chain(excerpt.instructions().map(|row| row.calls)).flatten().max();
+    // The column is there only if some call was counted.
+    let width = most_calls.map_or(0, |most| most.to_string().len().max(5) + 2);
+    let calls_heading = format!("{:>width$}", if width > 0 { "calls" } else { "" });
+    // So is that of totals, only if some line has more than its own samples.
+    let total_width = if excerpt.lines().any(|row| row.total > Some(row.samples)) { 16 } else { 0 };
+    let total_heading = &"   total       %"[..total_width];
+    let calls = |calls: Option<u64>| {
+        format!("{:>width$}", calls.map(|at| at.to_string()).unwrap_or_default())
+    };
+    if total_width > 0 && excerpt.lines().any(|row| row.samples > 0 && row.total.is_none()) {
+        out.line("A line without a total was inlined, and is in that of the calling line.")?;
+    }
+    for file in &excerpt.files {
+        out.end()?;
+        out.style(DIM)
+            .text(own_heading)
+            .text(total_heading)
+            .text(&calls_heading)
+            .text("    line  ")
+            .line(&printable(&file.path))?;
+        let mut previous = None;
+        for row in &file.rows {
+            if previous.replace(row.line).is_some_and(|previous| previous + 1 < row.line) {
+                out.style(DIM).spaces(21 + total_width + width).line("...")?;
+            }
+            figures(out, profile, row.samples);
+            if total_width > 0 {
+                figures(out, profile, row.total.unwrap_or(0));
+            }
+            out.text(&calls(row.calls)).number(row.line.into(), 8);
+            out.text(if row.text.is_empty() { "" } else { "  " }).line(&printable(&row.text))?;
+        }
+    }
+    for (position, stretch) in excerpt.stretches.iter().enumerate() {
+        if position == 0 {
+            out.end()?;
+            out.style(DIM).text(own_heading).text(&calls_heading).line(" address  instruction")?;
+        } else {
+            out.style(DIM).spaces(21 + width).line("...")?;
+        }
+        for row in stretch {
+            match row.shares_bin && row.samples == 0 {
+                true => out.spaces(7).left("\"", 9),
+                false => figures(out, profile, row.samples),
+            };
+            out.text(&calls(row.calls)).text(&format!(" {:7x}  ", row.address));
+            let text = printable(&row.text);
+            match &row.location {
+                Some(place) => out.left(&text, 44).style(DIM).text("  ").line(&printable(place))?,
+                None => out.line(&text)?,
+            }
+        }
+    }
+    Ok(())
+}
+
+fn figures<'p, 'w>(
+    out: &'p mut Columns<'w>,
+    profile: &Profile,
+    samples: u64,
+) -> &'p mut Columns<'w> {
+    let percent = profile.percent(samples as f64);
+    let figure = match profile.recorded_samples {
+        Some(_) => units::brief(profile, samples as f64),
+        None => samples.to_string(),
+    };
+    match samples {
+        0 => out.spaces(16),
+        _ => out
+            .style(heat(percent))
+            .text(&format!("{figure:>8}"))
+            .text(" ")
+            .fixed(percent, 6, 2)
+            .text("%"),
+    }
+}

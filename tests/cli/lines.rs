@@ -135,6 +135,16 @@ fn a_long_listing_says_where_it_is_hottest_and_a_terminal_gets_only_that() {
 }
 
 #[test]
+#[ignore = "needs script(1)"]
+fn a_terminal_is_led_past_rows_without_code_to_the_hottest_line() {
+    let dir = Dir::new();
+    let command = "soprof annotate --top 20 $S/tour/stacks";
+    let shown = dir.sh(&format!("script -qec \"{command}\" /dev/null"));
+    has(&shown, &["Hottest line: shares.c:6, with"]);
+    assert!(dir.sh(command).contains("<kernel>") && !shown.contains("<kernel>"), "{shown}");
+}
+
+#[test]
 fn annotate_picks_from_the_code_that_is_kept() {
     let dir = Dir::new();
     let first = plant::blank_functions(&dir, 4);

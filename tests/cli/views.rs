@@ -104,6 +104,28 @@ fn the_next_command_names_a_long_function_in_readable_words() {
 }
 
 #[test]
+fn callers_spells_out_the_names_that_it_had_to_number() {
+    let dir = Dir::new();
+    let name = |kind: &str| format!("table<{kind}, {}>::insert", "allocator_".repeat(7));
+    dir.write("x.folded", format!("{};find 90\n{};find 10\n", name("int"), name("char")));
+    let callers = dir.sh("COLUMNS=80 soprof --format callers --focus find x.folded");
+    near(share(&callers, "table<…>::insert #2"), 10.0, 0.01);
+    has(&callers, &["#1 is table<int,", "#2 is table<char,"]);
+}
+
+#[test]
+fn the_hottest_path_has_the_share_that_the_tree_gives_its_end() {
+    let dir = Dir::new();
+    dir.write("x.folded", "main;run;counter 50\nmain;run 30\nmain 20\n");
+    let mut saved = dir.report("x.folded").0;
+    saved["functions"][0]["kind"] = "overhead".into();
+    dir.write("saved.json", saved.to_string());
+    has(&dir.sh("soprof --format summary saved.json"), &["Hottest path (80.0%)\n  main > run\n"]);
+    assert_eq!(row(&dir.sh("soprof --format tree saved.json"), "run")[0], "80.0%");
+    assert!(dir.sh("soprof --format callers saved.json").starts_with("run\n"));
+}
+
+#[test]
 fn run_says_how_to_count_a_plugin_that_has_most_of_the_time() {
     let dir = Dir::new();
     dir.write("host.c", "#include <dlfcn.h>\n\

@@ -8,7 +8,7 @@ use super::columns::{BOLD, Columns, DIM, heat};
 use super::{Scale, omission, units};
 use crate::english::count;
 use crate::escape::printable;
-use crate::model::{Function, Listing, Profile, Source, SourceFile, SourceRow};
+use crate::model::{Function, Listing, Profile, Remark, Source, SourceFile, SourceRow};
 use crate::paths::base_name;
 use excerpt::{Excerpt, hottest};
 
@@ -18,13 +18,16 @@ const LONG_LISTING: usize = 60;
 #[derive(Clone, Copy)]
 pub struct ListingStyle {
     pub colour: bool,
-    /// A long listing keeps only the rows around its hottest.
+    /// Leads to the hottest rows, and leaves out cold ones and functions without code.
     pub is_brief: bool,
 }
 
 pub fn write(profile: &Profile, style: ListingStyle, out: &mut dyn Write) -> io::Result<()> {
     let mut out = Columns::new(out, style.colour);
-    let listed = || profile.functions.iter().filter_map(|f| Some((f, f.listing.as_deref()?)));
+    let all = || profile.functions.iter().filter_map(|f| Some((f, f.listing.as_deref()?)));
+    let has_code = |listing: &Listing| !listing.remarks.contains(&Remark::UnknownCode);
+    let only_code = style.is_brief && all().any(|(_, listing)| has_code(listing));
+    let listed = || all().filter(|(_, listing)| has_code(listing) || !only_code);
     for (function, listing) in listed() {
         write_heading(&mut out, profile, function)?;
         write_listing(&mut out, profile, listing, style.is_brief)?;
@@ -70,8 +73,8 @@ fn write_listing(
     is_brief: bool,
 ) -> io::Result<()> {
     let is_long = listing.lines().count() + listing.instructions.len() > LONG_LISTING;
-    let pointers = if is_long { pointers(profile, listing) } else { Vec::new() };
-    let is_cut = is_brief && !pointers.is_empty();
+    let pointers = if is_long || is_brief { pointers(profile, listing) } else { Vec::new() };
+    let is_cut = is_long && is_brief && !pointers.is_empty();
     let remarks = listing.remarks.iter().cloned().map(String::from);
     for sentence in pointers.into_iter().chain(remarks) {
         out.line(&printable(&sentence))?;
@@ -92,8 +95,9 @@ fn pointers(profile: &Profile, listing: &Listing) -> Vec<String> {
         Some((format!("{}:{}", base_name(&file.path), row.line), samples(&(file, row))))
     };
     let by_self = line(|(_, row)| row.samples);
-    let by_total =
-        line(|(_, row)| row.total.unwrap_or(0)).filter(|it| Some(it) != by_self.as_ref());
+    // An inlined line can be hotter than each of the lines that call it.
+    let most_own = by_self.as_ref().map_or(0, |&(_, samples)| samples);
+    let by_total = line(|(_, row)| row.total.unwrap_or(0)).filter(|&(_, total)| total > most_own);
     let instructions = hottest(listing.instructions.iter(), |row| row.samples);
     let instruction = instructions.first().map(|row| (format!("{:x}", row.address), row.samples));
     let sentence = |(what, found): (&str, Option<(String, u64)>)| {

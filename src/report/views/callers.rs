@@ -22,8 +22,10 @@ pub fn write(page: &mut Page) -> io::Result<()> {
     let mut chosen: Vec<_> = page.screen.focus.iter().map(|&id| &profile.functions[id]).collect();
     chosen.sort_by(|a, b| b.total_samples.total_cmp(&a.total_samples));
     if chosen.is_empty() {
-        let is_users = |function: &&Function| function.kind != FunctionKind::Overhead;
-        chosen.extend(profile.functions.iter().filter(is_users).take(UNASKED_FUNCTIONS));
+        chosen.extend(profile.functions.iter().filter(|at| at.kind != FunctionKind::Overhead));
+        // Rows such as `<kernel>` come after the functions that have samples.
+        chosen.sort_by_key(|at| !(at.is_code() && at.self_samples > 0));
+        chosen.truncate(UNASKED_FUNCTIONS);
     }
     let (incoming, outgoing) = (CallIndex::by_callee(profile), CallIndex::by_caller(profile));
     for function in chosen.iter().take(MOST_FUNCTIONS) {
@@ -88,11 +90,19 @@ fn side(
         let samples = rest.iter().map(|call| call.samples).sum();
         rows.push(Row { name: format!("{} more", rest.len()), ..figures(page, samples, count) });
     }
+    write_table(page, [title, "at"], &rows)
+}
+
+/// A reader who asks for a caller must be able to tell which function it is.
+fn write_table(page: &mut Page, [name, remark]: [&str; 2], rows: &[Row]) -> io::Result<()> {
     if rows.is_empty() {
-        Ok(())
-    } else {
-        table::write(page, &["total", &page.time_heading(), "count", title, "at"], &rows)
+        return Ok(());
     }
+    let numbered =
+        table::write(page, &["total", &page.time_heading(), "count", name, remark], rows)?;
+    (1..)
+        .zip(numbered)
+        .try_for_each(|(number, whole)| page.small_print(&format!("#{number} is {whole}")))
 }
 
 /// The nearest functions further out that say more than the caller: those of a script, whose calls
@@ -122,10 +132,7 @@ fn under(page: &mut Page, function: &Function) -> io::Result<()> {
         let samples = rest.iter().map(|&(_, samples)| samples as f64).sum();
         rows.push(Row { name: format!("{} more", rest.len()), ..figures(page, samples, None) });
     }
-    if rows.is_empty() {
-        return Ok(());
-    }
-    table::write(page, &["total", &page.time_heading(), "count", "under", "in"], &rows)
+    write_table(page, ["under", "in"], &rows)
 }
 
 fn figures(page: &Page, samples: f64, count: Option<u64>) -> Row {
@@ -142,7 +149,7 @@ fn how(call: &Call) -> &'static str {
     match call.origin {
         _ if call.is_only_possible() => " (perhaps)",
         Origin::Tail => " (tail call)",
-        Origin::Indirect => " (perhaps indirectly)",
+        Origin::Indirect => " <indirect>",
         Origin::Inferred => " (inferred)",
         Origin::Counted | Origin::Sampled => "",
     }

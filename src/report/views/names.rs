@@ -1,28 +1,35 @@
 //! Fits long names into a column. They lose their template arguments first, and stay distinct.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-/// Each name has a width of its own. Equal names stay equal.
-pub fn fit(names: &[(String, usize)]) -> Vec<String> {
-    let mut wholes: FxHashMap<String, Vec<&str>> = FxHashMap::default();
+pub struct Fitted<'n> {
+    pub names: Vec<String>,
+    /// The whole names behind `#1`, `#2` and so on.
+    pub numbered: Vec<&'n str>,
+}
+
+/// Each name has a width of its own. Those that would look alike get a number.
+pub fn fit(names: &[(String, usize)]) -> Fitted<'_> {
     let short: Vec<_> = names.iter().map(|(name, width)| shorten(name, *width)).collect();
+    let mut wholes: FxHashMap<&str, FxHashSet<&str>> = FxHashMap::default();
     for ((whole, _), short) in names.iter().zip(&short) {
-        let alike = wholes.entry(short.clone()).or_default();
-        if !alike.contains(&&**whole) {
-            alike.push(whole);
-        }
+        wholes.entry(short).or_default().insert(whole);
     }
-    let tell_apart = |((whole, width), short): (&(String, usize), &String)| {
-        let alike = &wholes[short];
-        match alike.iter().position(|other| other == whole) {
-            Some(position) if alike.len() > 1 => {
-                let number = format!(" #{}", position + 1);
-                shorten(whole, width.saturating_sub(number.len())) + &number
-            }
-            _ => short.clone(),
+    let mut fitted = Fitted { names: Vec::new(), numbered: Vec::new() };
+    for ((whole, width), short) in names.iter().zip(&short) {
+        if wholes[&**short].len() == 1 {
+            fitted.names.push(short.clone());
+            continue;
         }
-    };
-    names.iter().zip(&short).map(tell_apart).collect()
+        // No number is used twice, since making room for it can make other names alike.
+        let position = fitted.numbered.iter().position(|known| known == whole);
+        let number = format!(" #{}", position.unwrap_or(fitted.numbered.len()) + 1);
+        if position.is_none() {
+            fitted.numbered.push(whole);
+        }
+        fitted.names.push(shorten(whole, width.saturating_sub(number.len())) + &number);
+    }
+    fitted
 }
 
 pub fn shorten(name: &str, width: usize) -> String {
@@ -90,8 +97,13 @@ mod tests {
     fn names_stay_distinct() {
         let names = ["add<unsigned long>", "add<unsigned char>", "add<unsigned long>", "sub"];
         assert_eq!(
-            fit(&names.map(|name| (name.into(), 10))),
+            fit(&names.map(|name| (name.into(), 10))).names,
             ["add<…> #1", "add<…> #2", "add<…> #1", "sub"]
+        );
+        let names = ["f<long>(int)", "f<char>(int)", "f<long>(u8)", "f<char>(u8)"];
+        assert_eq!(
+            fit(&names.map(|name| (name.into(), 10))).names,
+            ["f<…>(…) #1", "f<…>(…) #2", "f<…>(…) #3", "f<…>(…) #4"]
         );
     }
 }

@@ -25,10 +25,13 @@ pub struct Row {
     pub percent: f64,
 }
 
-/// `headings` has one for each figure, and then those of the name and the remark.
-pub fn write(page: &mut Page, headings: &[&str], rows: &[Row]) -> io::Result<()> {
+/// `headings` has one for each figure, and then those of the name and the remark. Returns the
+/// whole names behind `#1`, `#2` and so on.
+pub fn write(page: &mut Page, headings: &[&str], rows: &[Row]) -> io::Result<Vec<String>> {
     let length = |text: &str| text.chars().count();
-    let [figure_headings @ .., name_heading, remark_heading] = headings else { return Ok(()) };
+    let [figure_headings @ .., name_heading, remark_heading] = headings else {
+        return Ok(Vec::new());
+    };
     let width_of = |(column, heading): (usize, &&str)| {
         let widest =
             rows.iter().filter_map(|row| row.figures.get(column)).map(|cell| length(cell)).max();
@@ -53,16 +56,15 @@ pub fn write(page: &mut Page, headings: &[&str], rows: &[Row]) -> io::Result<()>
         widest_remark.map_or(0, |widest| widest.max(length(remark_heading)).min(spare));
     let name_width = widest_name.min(room - if remark_width > 0 { remark_width + GAP } else { 0 });
     let names = rows.iter().map(|row| (row.name.clone(), name_width.saturating_sub(around(row))));
+    let names = Vec::from_iter(names);
+    let fitted = names::fit(&names);
 
     let heading = Row {
         figures: figure_headings.iter().map(|&text| text.into()).collect(),
         remark: (*remark_heading).into(),
         ..Row::default()
     };
-    let body = rows
-        .iter()
-        .zip(names::fit(&Vec::from_iter(names)))
-        .map(|(row, name)| (row, name, heat(row.percent)));
+    let body = rows.iter().zip(fitted.names).map(|(row, name)| (row, name, heat(row.percent)));
     for (row, name, style) in [(&heading, (*name_heading).to_owned(), DIM)].into_iter().chain(body)
     {
         let out = page.out.style(style);
@@ -85,7 +87,7 @@ pub fn write(page: &mut Page, headings: &[&str], rows: &[Row]) -> io::Result<()>
                 .line(&shorten_place(&row.remark, remark_width + borrowed))?;
         }
     }
-    Ok(())
+    Ok(fitted.numbered.into_iter().map(String::from).collect())
 }
 
 /// A file's name gives way to the line or address after it.

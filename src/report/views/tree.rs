@@ -88,11 +88,10 @@ fn build(profile: &Profile, paths: Vec<CallPath>) -> Vec<Node> {
 /// samples at its end too.
 pub fn hottest_path(profile: &Profile) -> (Vec<Step>, u64) {
     let is_ours = |id: FunctionId| profile.functions[id].kind == FunctionKind::Overhead;
-    let mut paths = call_paths::of(profile);
-    paths.retain(|path| !path.frames.iter().filter_map(|step| step.function()).any(is_ours));
-    let nodes = build(profile, paths);
+    let nodes = build(profile, call_paths::of(profile));
     let costliest = |node: &&Node| {
-        let child = &nodes[*node.children.first()?];
+        let mut children = node.children.iter().map(|&child| &nodes[child]);
+        let child = children.find(|child| !child.step.function().is_some_and(is_ours))?;
         (child.total > node.own && child.total * 20 >= nodes[ROOT].total).then_some(child)
     };
     let path: Vec<_> = std::iter::successors(Some(&nodes[ROOT]), costliest).skip(1).collect();
@@ -151,13 +150,14 @@ pub fn write(page: &mut Page) -> io::Result<()> {
     page.out.end()?;
     table::write(page, &["total", "self", &page.time_heading(), "function", ""], &rows)?;
     page.out.end()?;
-    let recursion = " ↻ is called again further in; those calls are added to this one.";
-    let has_recursion = rows.iter().any(|row| row.tail.contains('↻'));
-    page.small_print(&format!(
-        "{}{}",
-        how_totals_are_known(profile),
-        if has_recursion { recursion } else { "" }
-    ))
+    let mut legend = how_totals_are_known(profile).to_owned();
+    if rows.iter().any(|row| row.tail.contains('↻')) {
+        legend += " ↻ is called again further in; those calls are added to this one.";
+    }
+    if rows.iter().any(|row| row.lead.starts_with('+')) {
+        legend += " +N stands for N more levels.";
+    }
+    page.small_print(&legend)
 }
 
 enum Entry {

@@ -8,12 +8,13 @@ fn planted(program: &str) -> Dir {
     Dir::by_clock("cc -O2 $T/planted.c", program).with_ordinary_user()
 }
 
+/// `arguments` are those of `host.c`: the seconds and the scene.
 fn scene(flags: &str, arguments: &str) -> Report {
     let dir = Dir::by_clock(&format!("cc -O2 {flags} $T/shares.c"), "-pthread $T/host.c -ldl");
     let dir = dir.with_ordinary_user();
     dir.sh("cc -O1 -DBY_CLOCK -fPIC -shared $T/cycle.c -o one.so");
     dir.sh("cc -O2 -DBY_CLOCK -fPIC -shared $T/clones.c -o two.so");
-    dir.sh(&format!("{RUN} -- sh -c './prog 1 {arguments}'"));
+    dir.sh(&format!("{RUN} -- sh -c './prog {arguments}'"));
     dir.report("")
 }
 
@@ -88,30 +89,32 @@ fn idle_threads_are_set_aside_and_threads_can_be_selected() {
 
 #[test]
 fn threads_children_and_handlers_are_followed() {
-    for (arguments, caller) in [("threads", "in_thread"), ("fork", "in_child"), ("handler", "main")]
+    // Each thread's time after its last sample is unsampled, so eight need a longer run than one.
+    for (seconds, name, caller) in
+        [(4.0, "threads", "in_thread"), (1.0, "fork", "in_child"), (1.0, "handler", "main")]
     {
-        let report = scene("", arguments);
-        assert!(report.share(caller) > 0.9, "{arguments}");
-        near(report.seconds("work"), 1.0, 0.1);
+        let report = scene("", &format!("{seconds} {name}"));
+        assert!(report.share(caller) > 0.9, "{name}");
+        near(report.seconds("work"), seconds, seconds / 10.0);
     }
 }
 
 #[test]
 fn closed_plugins_keep_their_own_samples() {
-    let report = scene("", "plugins ./one.so ./two.so");
+    let report = scene("", "1 plugins ./one.so ./two.so");
     let [one, two] = ["run (one.so)", "run (two.so)"].map(|name| report.share(name));
     assert!(one > 0.2 && two > 0.1 && one + two > 0.9 && report.share("in_plugins") > 0.9);
 }
 
 #[test]
 fn deep_stacks_are_whole() {
-    assert!(scene("", "deep").share("main") > 0.95);
+    assert!(scene("", "1 deep").share("main") > 0.95);
 }
 
 #[test]
 #[cfg(target_arch = "x86_64")]
 fn code_without_unwind_data_has_its_true_callers() {
-    let report = scene("-fno-asynchronous-unwind-tables", "plain");
+    let report = scene("-fno-asynchronous-unwind-tables", "1 plain");
     assert!(report.share("main") > 0.95);
     let callers = report.callers("work");
     assert_eq!(Vec::from_iter(callers.iter().map(|call| call.0)), ["cheap", "costly"]);

@@ -53,7 +53,7 @@ pub fn analyse(recording: &Recording, objects: &[Located], options: &Options) ->
     let attributed = thread::scope(|scope| {
         let scans = counts::start_scans(recording, objects, scope);
         let symbolized = symbolize::symbolize(recording, objects, options);
-        counts::attribute(symbolized, scans)
+        counts::attribute(symbolized, scans, options)
     });
     let diagnosed = notes::diagnose(attributed, recording, objects);
     let evidence = source::describe(diagnosed, objects, options);

@@ -20,6 +20,8 @@ pub struct Options {
     /// The lines of only so many of the hottest functions are wanted.
     pub hottest_lines: usize,
     pub inlines: bool,
+    /// Possible callers are charged no time, so a report that lists no callers need not find them.
+    pub skips_possible_callers: bool,
     pub listings: Option<Listings>,
     pub source_map: SourceMap,
     /// `None` leaves the names of a saved report as they are.

@@ -42,6 +42,10 @@ pub fn report(args: ReportArgs, console: &Console) -> Result<u8> {
         (_, true) => Lines::WhereKnown,
         _ => Lines::No,
     };
+    request.options.skips_possible_callers = match format {
+        Format::Text | Format::Sprof => !(args.graph || is_default),
+        _ => matches!(format, Format::Summary | Format::Tree),
+    };
     request.options.timeline = format == Format::Html;
     request.options.frame_lines = format == Format::Pprof;
     if matches!(format, Format::Summary | Format::Html)

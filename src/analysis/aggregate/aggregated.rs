@@ -31,8 +31,8 @@ impl Aggregated {
                 id,
             )
         };
-        let mut keys: Vec<_> =
-            self.evidence.ids().filter(|&id| self.is_shown[id]).map(key).collect();
+        let mut keys = Vec::with_capacity(self.is_shown.len());
+        keys.extend(self.evidence.ids().filter(|&id| self.is_shown[id]).map(key));
         keys.sort_unstable();
         keys.into_iter().map(|(.., id)| id).collect()
     }

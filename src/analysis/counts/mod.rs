@@ -18,7 +18,7 @@ use super::evidence::{CountedSite, Evidence, Header, Link, Location, Row, Stated
 use super::header::header;
 use super::row_table::RowTable;
 use super::symbolize::{Symbol, Symbolized, owned_by, owners};
-use super::{Located, join};
+use super::{Located, Options, join};
 use crate::elf::RunningScan;
 use crate::model::{FunctionId, Inclusive, Recording, Samples};
 use routes::Routes;
@@ -48,7 +48,7 @@ pub fn start_scans<'scope>(
     scans
 }
 
-pub fn attribute(symbolized: Symbolized, mut scans: Scans) -> Attributed {
+pub fn attribute(symbolized: Symbolized, mut scans: Scans, options: &Options) -> Attributed {
     let Symbolized { recording, mut table, samples, lines, mut links, counts, mut findings } =
         symbolized;
     let mut finished = Vec::new();
@@ -95,7 +95,7 @@ pub fn attribute(symbolized: Symbolized, mut scans: Scans) -> Attributed {
     let mut orphans = Vec::new();
     for (set, references, shared_counters) in finished {
         let mut completion = Completion::new(&mut table, &mut links, set, references.as_ref());
-        orphans.extend(completion.complete(&samples, has_stacks, &mut findings));
+        orphans.extend(completion.complete(&samples, has_stacks, options, &mut findings));
         shared_counters.mark(&mut table, set, &mut findings);
         arcs::unknown_jumpers(&table, set, &links, &mut findings);
     }

@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::analysis::display;
 use crate::analysis::evidence::{Findings, Link, Location, Proof, own_samples};
 use crate::analysis::row_table::RowTable;
 use crate::analysis::symbolize::ArcsByCallee;
+use crate::analysis::{Options, display};
 use crate::elf::{Candidate, Code, CodeKind, References, Target};
 use crate::model::{CallIndex, Counting, Doubt, Examples, Finding, FunctionId, Samples};
 
@@ -37,6 +37,7 @@ impl<'c, 'r, 'a> Completion<'c, 'r, 'a> {
         &mut self,
         samples: &Samples<Location>,
         has_stacks: bool,
+        options: &Options,
         findings: &mut Findings,
     ) -> Vec<FunctionId> {
         let own = own_samples(samples, self.table.rows.len());
@@ -48,16 +49,8 @@ impl<'c, 'r, 'a> Completion<'c, 'r, 'a> {
             partly_counted.extend(counted.filter(|&id| self.has_way_past_plt(id)));
         }
         // Only now is it known which functions ran.
-        let calls = self.uncounted_calls(&[&stuck[..], &partly_counted].concat());
-        for calls in calls.chunk_by(|a, b| a.0 == b.0) {
-            let callee = calls[0].0;
-            let mut known = FxHashSet::default();
-            if self.is_counted(callee) {
-                known.extend(self.recorded_callers(callee));
-            }
-            for &(_, caller) in calls.iter().filter(|(_, caller)| !known.contains(caller)) {
-                self.links.push(Link::uncounted(Some(caller), callee, Proof::Possible, 0.0));
-            }
+        if !options.skips_possible_callers {
+            self.add_possible_callers(&[&stuck[..], &partly_counted].concat());
         }
         partly_counted.sort_by_key(|&id| Reverse(own[id]));
         self.mark_lower_bounds(partly_counted, findings);
@@ -69,6 +62,19 @@ impl<'c, 'r, 'a> Completion<'c, 'r, 'a> {
             !self.set.arcs.is_empty() && (!is_exported || self.has_way_past_plt(id))
         });
         stuck
+    }
+
+    fn add_possible_callers(&mut self, callees: &[FunctionId]) {
+        for calls in self.uncounted_calls(callees).chunk_by(|a, b| a.0 == b.0) {
+            let callee = calls[0].0;
+            let mut known = FxHashSet::default();
+            if self.is_counted(callee) {
+                known.extend(self.recorded_callers(callee));
+            }
+            for &(_, caller) in calls.iter().filter(|(_, caller)| !known.contains(caller)) {
+                self.links.push(Link::uncounted(Some(caller), callee, Proof::Possible, 0.0));
+            }
+        }
     }
 
     /// Whether another function can enter it uncounted. It need not be known to have run: one

@@ -6,12 +6,13 @@ pub mod plt;
 pub mod table;
 
 use std::cmp::Reverse;
+use std::hash::BuildHasher;
 use std::ops::Range;
 
 use goblin::elf::header::EM_PPC64;
 use goblin::elf::section_header::{SHN_ABS, SHN_UNDEF, SHT_SYMTAB};
 use goblin::elf::sym::*;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::elf::file::{ElfFile, string_at};
 use table::SymbolTable;
@@ -31,6 +32,12 @@ struct TableEntry {
     info: u8,
     is_exported: bool,
     is_old_version: bool,
+}
+
+impl TableEntry {
+    fn is_local(&self) -> bool {
+        st_bind(self.info) == STB_LOCAL
+    }
 }
 
 /// The entries that start at one address.
@@ -87,8 +94,14 @@ impl<'a> Symbols<'a> {
         let rules = EntryRules::new(file);
         let dynamic = &file.dynamic;
         symbols.add(&rules, dynamic.symbols, dynamic.strings, Some(dynamic.versions));
+        let exported = checksum(&symbols.entries);
         for (table, strings) in std::iter::once(file).chain(debug_file).filter_map(symtab) {
+            let first = symbols.entries.len();
             symbols.add(&rules, table, strings, None);
+            // A library's `.symtab` repeats all its exports, which would be sorted and ranked twice.
+            if checksum(&symbols.entries[first..]) == exported {
+                symbols.entries.extract_if(first.., |entry| !entry.is_local()).for_each(drop);
+            }
         }
         symbols.group();
         symbols
@@ -252,7 +265,7 @@ impl<'a> Symbols<'a> {
 
     /// The raw names of the local functions, with their addresses.
     pub fn local_names(&self) -> impl Iterator<Item = (&'a [u8], u64)> {
-        let locals = self.entries.iter().filter(|entry| st_bind(entry.info) == STB_LOCAL);
+        let locals = self.entries.iter().filter(|entry| entry.is_local());
         locals.map(|entry| (self.name(entry), entry.start))
     }
 
@@ -286,7 +299,6 @@ impl<'a> Symbols<'a> {
         };
         let named = self.entries_of(id).map(|entry| (entry, self.name(entry)));
         let mut aliases = Vec::new();
-        // Most often all are one name, from both tables.
         let better = |a: (&'e TableEntry, &'a [u8]), b: (&'e TableEntry, &'a [u8])| {
             if a.1 == b.1 && a.0.is_exported != b.0.is_exported {
                 return if a.0.is_exported { a } else { b };
@@ -309,6 +321,13 @@ pub(super) fn global_symbol(file: &ElfFile, name: &[u8]) -> Option<u64> {
     let (table, strings) = symtab(file).filter(|at| memchr::memmem::find(at.1, name).is_some())?;
     let mut defined = table.iter().filter(|symbol| symbol.st_shndx != SHN_UNDEF as usize);
     Some(defined.find(|symbol| string_at(strings, symbol.st_name) == name)?.st_value)
+}
+
+/// A sum over the global entries that does not depend on their order.
+fn checksum(entries: &[TableEntry]) -> u64 {
+    let global = entries.iter().filter(|entry| !entry.is_local());
+    let hashes = global.map(|entry| FxBuildHasher.hash_one((entry.start, entry.size, entry.info)));
+    hashes.fold(0, u64::wrapping_add)
 }
 
 fn symtab<'a>(file: &ElfFile<'a>) -> Option<(SymbolTable<'a>, &'a [u8])> {

@@ -53,11 +53,11 @@ impl Plt {
         let has_sections = !file.sections.is_empty();
         let slots = Slots::new(file, has_sections);
         let ranges = if has_sections { plt.sections.clone() } else { file.instruction_ranges() };
-        plt.stubs.reserve(slots.lazy.len());
+        plt.stubs.reserve(slots.lazy.len() + slots.scattered.len());
         for range in ranges {
             plt.scan(&slots, isa, range.start, file.bytes_in(range), has_sections);
         }
-        plt.stubs.sort_by_key(|stub| stub.start);
+        plt.stubs.sort_unstable_by_key(|stub| stub.start);
         plt
     }
 

@@ -91,5 +91,5 @@ fn another_users_process_is_refused() {
     let dir = dir();
     let server = Server::start(&dir, "./prog 20");
     let command = format!("./ordinary soprof run --pid {}", server.pid());
-    dir.fails(&command, &["its owner is the user root", "as that user"]);
+    dir.fails(&command, &["its owner has the user ID 0", "as that user"]);
 }

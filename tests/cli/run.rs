@@ -127,6 +127,15 @@ fn a_static_program_behind_a_script_is_sampled() {
 }
 
 #[test]
+fn a_kernel_too_old_for_tracing_is_named_and_nothing_runs() {
+    let dir = Dir::new();
+    dir.sh("cc -DOLD_WAITID $T/without_perf.c -o old_kernel");
+    let command = "./old_kernel soprof run --sampler portable -- touch ran";
+    dir.fails(command, &["needs Linux 4.7 or later", "soprof record"]);
+    dir.sh("test ! -e ran");
+}
+
+#[test]
 fn with_no_sampler_allowed_the_settings_are_named_and_nothing_runs() {
     let dir = Dir::new().with_ordinary_user();
     dir.sh("cc -DFORBIDDEN=SYS_ptrace $T/without_perf.c -o without_ptrace");

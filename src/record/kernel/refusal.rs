@@ -1,10 +1,10 @@
-//! Why the kernel does not let us trace. It gives one error number for every reason.
+//! Why the kernel does not let us trace. It gives one error number for almost every reason.
 
 use std::os::unix::fs::MetadataExt;
 use std::{fs, process};
 
 use nix::errno::Errno;
-use nix::unistd::{Uid, User, getuid};
+use nix::unistd::getuid;
 
 use super::Status;
 use super::host::setting;
@@ -17,6 +17,10 @@ pub fn explain(pid: u32, is_our_child: bool, errno: Errno) -> Error {
 }
 
 fn cause(pid: u32, is_our_child: bool, errno: Errno) -> (String, &'static str) {
+    if errno == Errno::EOPNOTSUPP {
+        let way_out = "`soprof record` counts calls and measures time on older kernels.";
+        return ("tracing needs Linux 4.7 or later".into(), way_out);
+    }
     let status = Status::read(pid);
     let is_root = getuid().is_root();
     if errno == Errno::ESRCH || status.is_none_or(|status| status.is_zombie) {
@@ -32,9 +36,11 @@ fn cause(pid: u32, is_our_child: bool, errno: Errno) -> (String, &'static str) {
     if let Some(owner) =
         status.map(|status| status.user).filter(|&owner| !is_root && owner != getuid().as_raw())
     {
-        let user = User::from_uid(Uid::from_raw(owner)).ok().flatten();
-        let name = user.map_or(owner.to_string(), |user| user.name);
-        return (format!("its owner is the user {name}"), "Run soprof as that user, or as root.");
+        // Looking the name up would load the machine's NSS modules, which a static binary cannot do safely.
+        return (
+            format!("its owner has the user ID {owner}"),
+            "Run soprof as that user, or as root.",
+        );
     }
     let scope = setting("yama/ptrace_scope").unwrap_or(0);
     let yama = format!("Yama's kernel.yama.ptrace_scope is {scope}");

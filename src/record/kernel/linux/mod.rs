@@ -126,6 +126,9 @@ impl Kernel for Linux {
     }
 
     fn seize(&self, tid: Tid) -> Result<(), Errno> {
+        if !ptrace::can_wait() {
+            return Err(Errno::EOPNOTSUPP);
+        }
         ptrace::request(libc::PTRACE_SEIZE as _, tid, ptrace::OPTIONS)
     }
 

@@ -4,6 +4,8 @@ use std::mem::MaybeUninit;
 
 use nix::errno::Errno;
 use nix::libc::{self, c_int};
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use nix::unistd::getpid;
 
 use crate::record::kernel::{SignalSource, Stop, Tid};
 use crate::record::request::Exit;
@@ -16,6 +18,13 @@ pub const OPTIONS: c_int = libc::PTRACE_O_TRACECLONE
 pub const NT_ARM_TLS: c_int = 0x401;
 const SYSCALL_TRAP: c_int = libc::SIGTRAP | 0x80;
 const PTRACE_EVENT_STOP: c_int = 128;
+
+/// Before Linux 4.7 `waitid` refuses the flags that [`wait`] needs, so a tracee would stay stopped.
+pub fn can_wait() -> bool {
+    // No process is its own child, so a newer kernel answers ECHILD.
+    let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::__WALL;
+    waitid(Id::Pid(getpid()), flags) != Err(Errno::EINVAL)
+}
 
 /// Asks about the thread `only`, or about all that the calling thread traces. It never blocks.
 pub fn wait(only: Option<Tid>, flags: c_int) -> Option<(Tid, Stop)> {

@@ -4,9 +4,10 @@ CARGO_TARGET_DIR ?= target
 
 SOPROF := $(CARGO_TARGET_DIR)/release/soprof
 DEMO := build/demo
+DOCS = $(DESTDIR)$(PREFIX)/share/doc/soprof
 FUZZ_RUNS ?= 1000000
 
-.PHONY: all demo test test-all test-real test-aarch64 lint lint-aarch64 bench fuzz install uninstall clean
+.PHONY: all demo test test-all test-real test-aarch64 lint lint-aarch64 bench fuzz dist install uninstall clean
 
 all:
 	$(CARGO) build --release --locked
@@ -38,7 +39,7 @@ test-real:
 
 test-aarch64:
 	tests/aarch64/prepare
-	$(CARGO) test --locked --test aarch64 -- --test-threads 1
+	$(CARGO) test --locked --test aarch64 -- --test-threads 1 $(TESTS)
 
 lint:
 	$(CARGO) fmt --check
@@ -51,28 +52,40 @@ lint:
 	  --target-dir $(CARGO_TARGET_DIR)/lint -- --deny warnings
 	RUSTDOCFLAGS='--deny warnings' $(CARGO) doc --locked --no-deps --lib
 	tests/browser/lint
+	ruff check --quiet packaging/licences docs && ruff format --quiet --check --line-length 100 packaging/licences docs
+	mypy --strict --scripts-are-modules --cache-dir $(CARGO_TARGET_DIR)/lint/mypy packaging/licences docs
 	shellcheck .ci/run tests/aarch64/cargo tests/aarch64/prepare tests/aarch64/guest tests/browser/lint \
-	  tests/fuzz/run tests/fuzz/seed tests/install tests/samples/*/make
+	  tests/fuzz/run tests/fuzz/seed tests/install tests/samples/*/make packaging/build
 
 lint-aarch64:
 	tests/aarch64/cargo clippy --lib --tests -- --deny warnings
 
+# Measures the binary that is shipped. BENCH=llvm selects cases by name.
 bench:
-	$(CARGO) bench --locked --bench peers
+	packaging/build x86_64
+	SOPROF=$(CURDIR)/build/dist/x86_64/soprof $(CARGO) bench --locked --profile dev --bench peers -- $(BENCH)
 
 fuzz:
 	tests/fuzz/run $(FUZZ_RUNS)
+
+dist:
+	rm -rf dist
+	packaging/build x86_64
+	packaging/build aarch64
+	cd dist && sha256sum soprof-* >SHA256SUMS
 
 # Builds only where there is a cargo, so that `make && sudo make install` works.
 install: $(if $(shell command -v $(CARGO)),all)
 	install -D -m 755 $(SOPROF) "$(DESTDIR)$(PREFIX)/bin/soprof"
 	umask 022 && $(SOPROF) --generate "$(DESTDIR)$(PREFIX)/share"
+	umask 022 && mkdir -p "$(DOCS)" && cp -r --no-preserve=mode README.md LICENSE-* docs "$(DOCS)"
 
 uninstall:
 	cd "$(DESTDIR)$(PREFIX)" && rm -f bin/soprof share/man/man1/soprof.1 share/man/man1/soprof-*.1 \
 	  share/bash-completion/completions/soprof share/zsh/site-functions/_soprof \
 	  share/fish/vendor_completions.d/soprof.fish
+	rm -rf "$(DOCS)"
 
 clean:
 	$(CARGO) clean
-	rm -rf build
+	rm -rf build dist

@@ -18,7 +18,11 @@ use std::{env, fs};
 
 use measure::{Cost, compare, make, measure, measure_for, once, shell, slowdown, verdict};
 
-const SOPROF: &str = env!("CARGO_BIN_EXE_soprof");
+/// `make bench` names the binary that is shipped.
+const SOPROF: &str = match option_env!("SOPROF") {
+    Some(path) => path,
+    None => env!("CARGO_BIN_EXE_soprof"),
+};
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 const COMPILE: &str = "/usr/bin/clang++ -O2 -c $T/heavy.cpp -o /dev/null";
 const PERF: &str = "perf record -q --no-buildid-cache -e cpu-clock --call-graph dwarf -o perf.data";

@@ -9,38 +9,19 @@ use clap::builder::RangedU64ValueParser;
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum, ValueHint, value_parser};
 use regex::Regex;
 
+use super::help;
 use crate::analysis::{Names, Narrowing, Options, SourceMap};
 use crate::load::{DEFAULT_RECORDING, Request};
 use crate::model::{Argument, SLOW_MICROSECONDS};
 use crate::report::Format;
 
-const USAGE: &str = "\
-soprof [OPTIONS] [RECORDING]...            a recording folder, or a JSON report
-       soprof [OPTIONS] SHOBJ [PROFDATA]...       LD_PROFILE data, as sprof
-       soprof [OPTIONS] EXECUTABLE [gmon.out]...  as gprof
-       soprof [OPTIONS] [EXECUTABLE] CPU.prof...  gperftools
-       soprof [OPTIONS] PROFILE...                perf.data, pprof, Rprof, or folded stacks
-       soprof run|record|annotate|diff ...";
-
-const RUN_USAGE: &str = "\
-soprof run [OPTIONS] -- COMMAND...
-       soprof run [OPTIONS] --pid PID [--duration SECONDS]";
-
 const FREQUENCIES: RangeInclusive<i64> = 1..=100_000;
 
-const AFTER_HELP: &str = "\
-Examples:
-  soprof run -- ./prog                     measure where its time goes
-  soprof run --wall -- ./prog              the same, with the time that it waits
-  soprof run --pid 1234 --duration 10      sample a process that is running
-  soprof run --latency my_func -- ./prog   time each call of a function
-  soprof -o report.html                    browse the last recording
-
-Exit status: 0 done, 1 failed, 2 wrong usage, 3 diff over its threshold.";
-
-/// Tells where the time goes in a shared library, without ever loading it
+/// A profiler for shared libraries
 #[derive(Parser)]
-#[command(name = "soprof", version, override_usage = USAGE, after_help = AFTER_HELP, max_term_width = 100)]
+#[command(name = "soprof", version, max_term_width = 100, help_template = help::TEMPLATE)]
+#[command(before_help = help::JOBS, long_about = help::JOBS)]
+#[command(override_usage = help::USAGE, after_help = help::EXIT_STATUS)]
 #[command(args_conflicts_with_subcommands = true, args_override_self = true)]
 #[command(disable_help_flag = true, disable_help_subcommand = true)]
 pub struct Cli {
@@ -50,7 +31,7 @@ pub struct Cli {
     #[command(flatten)]
     pub report: ReportArgs,
 
-    /// List the files that were looked for
+    /// Print minor notes too, and the files that were searched for
     #[arg(short, long, global = true, help_heading = "Other")]
     pub verbose: bool,
 
@@ -65,14 +46,15 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Run a command, or join a process, and measure where its time goes
+    /// Profile a command or a running process
+    #[command(long_about = help::RUN_JOBS)]
     Run(RunArgs),
-    /// Run a command under ld.so's profiler, or sample its stacks
-    Record(RecordArgs),
-    /// Show the hottest functions' source, with samples beside the lines
+    /// Show the source of the hottest functions, with the time of each line
     Annotate(AnnotateArgs),
     /// Compare two recordings or reports, or two folders of them
     Diff(DiffArgs),
+    /// Record one library with LD_PROFILE: for sprof's users, and for machines that lack `run`
+    Record(RecordArgs),
 }
 
 #[derive(Args)]
@@ -89,7 +71,7 @@ pub struct ReportArgs {
     #[arg(short = 'c', long)]
     pub call_pairs: bool,
 
-    /// The kind of report (default: by the extension of -o; else summary on a terminal, and text in a pipe)
+    /// The output format (default: by the extension of -o; else summary on a terminal, and text in a pipe)
     #[arg(long)]
     pub format: Option<Format>,
 
@@ -105,7 +87,7 @@ pub struct ReportArgs {
     #[arg(long, conflicts_with = "per_process")]
     pub per_thread: bool,
 
-    /// Accepted for gprof's sake
+    /// Ignored; accepted for compatibility with gprof
     #[arg(short = 'b', long = "brief")]
     _brief: bool,
 
@@ -137,7 +119,7 @@ pub struct ProfileArgs {
     #[arg(long)]
     inlines: bool,
 
-    /// Source files that were under OLD are now under NEW
+    /// Look under NEW for source files that were compiled under OLD
     #[arg(long, value_name = "OLD=NEW", value_parser = folder_pair)]
     source_map: Vec<(PathBuf, PathBuf)>,
 
@@ -172,7 +154,7 @@ pub struct SelectionArgs {
     #[arg(long, value_name = "REGEX", help_heading = "Narrowing")]
     thread: Vec<Regex>,
 
-    /// Keep only these seconds from the start; either end may be left out
+    /// Keep only this time range, in seconds from the start; either end may be left out
     #[arg(long, value_name = "FROM..TO", help_heading = "Narrowing", value_parser = time_range)]
     time: Option<Range<f64>>,
 
@@ -180,7 +162,7 @@ pub struct SelectionArgs {
     #[arg(long, value_name = "DURATION", help_heading = "Narrowing", value_parser = call_duration)]
     slower_than: Option<Duration>,
 
-    /// Keep only the first N functions
+    /// Keep only the N functions with the most self time
     #[arg(long, value_name = "N", help_heading = "Narrowing", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
     top: Option<usize>,
 
@@ -188,20 +170,21 @@ pub struct SelectionArgs {
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = "Finding files")]
     debug_dir: Vec<PathBuf>,
 
-    /// The root of the machine that made the recording
+    /// A copy of the root file system of the machine that made the recording
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = "Finding files")]
     sysroot: Option<PathBuf>,
 
-    /// Ask the servers in $DEBUGINFOD_URLS; without this, no network is used
+    /// Download debug files from $DEBUGINFOD_URLS; without this, no network is used
     #[arg(long, help_heading = "Finding files")]
     debuginfod: bool,
 }
 
 #[derive(Args)]
-#[command(override_usage = RUN_USAGE)]
+#[command(help_template = help::TEMPLATE, override_usage = help::RUN_USAGE)]
+#[command(before_help = help::RUN_JOBS)]
 pub struct RunArgs {
     /// Count the calls of every function in this library; may be repeated, and may name the program
-    /// (default: all libraries but the system's, an interpreter's and its installed packages')
+    /// (default: every library that is not part of the system, an interpreter or an installed package)
     #[arg(long, value_name = "LIB")]
     pub library: Vec<OsString>,
 
@@ -213,11 +196,11 @@ pub struct RunArgs {
     #[arg(long, conflicts_with_all = ["no_count", "pid"])]
     pub instructions: bool,
 
-    /// Time each call of the matching functions, in any object; may be repeated
+    /// Time each call of the matching functions, in the program or any library; may be repeated
     #[arg(long, value_name = "REGEX", conflicts_with = "no_count")]
     pub latency: Vec<Regex>,
 
-    /// With --latency: group calls by an integer argument, such as arg3, or by '*arg3', the one it points to
+    /// With --latency: group calls by an integer argument, such as arg3, or by the integer that it points to, as '*arg3'
     #[arg(long, value_name = "ARG", requires = "latency")]
     pub by: Option<Argument>,
 
@@ -229,7 +212,7 @@ pub struct RunArgs {
     #[arg(long, conflicts_with_all = ["pid", "instructions", "latency"])]
     pub startup: bool,
 
-    /// Sample threads that wait, too
+    /// Sample wall-clock time: also threads that sleep or wait for I/O or a lock
     #[arg(long)]
     pub wall: bool,
 
@@ -241,7 +224,7 @@ pub struct RunArgs {
     #[arg(long, conflicts_with = "pid")]
     pub python: bool,
 
-    /// Who takes the samples
+    /// How samples are taken
     #[arg(long, default_value = "auto")]
     pub sampler: SamplerChoice,
 
@@ -249,7 +232,7 @@ pub struct RunArgs {
     #[arg(long, value_name = "HZ", value_parser = value_parser!(u32).range(FREQUENCIES))]
     pub frequency: Option<u32>,
 
-    /// Sample this running process, until it ends or you press Ctrl-C
+    /// Attach to this process, until it exits or you press Ctrl-C
     #[arg(long, conflicts_with = "command", value_parser = value_parser!(u32).range(1..=i64::from(i32::MAX)))]
     pub pid: Option<u32>,
 
@@ -268,7 +251,7 @@ pub struct RunArgs {
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum SamplerChoice {
-    /// perf where it is allowed and will do, else the portable one
+    /// perf if it is permitted and the run needs neither --wall nor script frames; else portable
     Auto,
     /// The kernel, by perf_event_open
     Perf,
@@ -278,12 +261,12 @@ pub enum SamplerChoice {
 
 #[derive(Args)]
 pub struct RecordArgs {
-    /// The library whose calls to count: a soname, a path, or just `z` (default: the program's one
-    /// library that is not the system's)
+    /// The library to profile: a soname, a path, or a short name such as `z` (default: the
+    /// program's only library outside the system folders)
     #[arg(long, value_name = "LIB")]
     pub library: Vec<OsString>,
 
-    /// For a plugin without a soname: the very string that the program gives to dlopen
+    /// For a plugin without a soname: the exact string that the program gives to dlopen
     #[arg(long, value_name = "NAME", conflicts_with = "stacks")]
     pub loaded_as: Option<OsString>,
 
@@ -323,7 +306,7 @@ pub struct DiffArgs {
     /// The recording or report from before the change, or a folder of several runs
     pub old: PathBuf,
 
-    /// The same from after it; folded stacks with two counts on each line need none
+    /// The same from after the change; omit it if OLD is folded stacks with two counts per line
     pub new: Option<PathBuf>,
 
     /// Exit with 3 if total time, or the command's CPU time, grew by more than this, and beyond noise
@@ -342,7 +325,7 @@ pub struct DiffArgs {
     #[arg(long)]
     pub inlines: bool,
 
-    /// The kind of report (default: by the extension of -o, else text)
+    /// The output format (default: by the extension of -o, else text)
     #[arg(long)]
     pub format: Option<DiffFormat>,
 
@@ -360,7 +343,7 @@ pub enum DiffFormat {
     Json,
     /// A page with the table and a differential flame graph
     Html,
-    /// That graph alone, in SVG
+    /// The differential flame graph alone, as SVG
     Flamegraph,
 }
 

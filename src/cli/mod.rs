@@ -5,6 +5,7 @@ mod commands;
 mod compare;
 mod console;
 mod generate;
+mod help;
 mod output;
 mod recording;
 mod repeat;

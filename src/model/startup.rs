@@ -18,7 +18,7 @@ pub struct Startup {
 pub struct StartupTotals {
     pub before_main_seconds: f64,
     pub dlopen_seconds: f64,
-    /// The part of those two that is no one object's.
+    /// The part of those two that belongs to no single object.
     pub unattributed_seconds: f64,
     /// How many programs were started.
     pub programs: u64,

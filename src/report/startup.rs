@@ -68,7 +68,7 @@ pub fn objects(profile: &Profile, most: usize) -> Table {
         profile
             .startup
             .filter(|all| all.programs > 0)
-            .map(|all| sum(all.unattributed_seconds, "<no one object's>".into())),
+            .map(|all| sum(all.unattributed_seconds, "<unattributed>".into())),
     );
     Table {
         headings: &[

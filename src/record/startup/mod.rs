@@ -237,7 +237,7 @@ impl<'k> StartupTimer<'k> {
         let name = file_name(&line.as_code().path).into_owned();
         let Some(file) = self.file(pid, tid, line) else {
             self.failures.extend((name != "ld.so.cache").then(|| {
-                format!("{name} has no code or cannot be read, so its time is no one object's.")
+                format!("{name} has no code or cannot be read, so its time is unattributed.")
             }));
             return None;
         };

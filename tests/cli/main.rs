@@ -35,6 +35,8 @@ mod latency_read;
 mod ld_profile;
 mod limits;
 mod lines;
+#[cfg(target_arch = "x86_64")]
+mod manual;
 mod names;
 mod narrowing;
 mod notes;

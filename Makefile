@@ -62,7 +62,7 @@ lint-aarch64:
 
 # Measures the binary that is shipped. BENCH=llvm selects cases by name.
 bench:
-	packaging/build x86_64
+	packaging/build x86_64 --binary-only
 	SOPROF=$(CURDIR)/build/dist/x86_64/soprof $(CARGO) bench --locked --profile dev --bench peers -- $(BENCH)
 
 fuzz:

@@ -8,9 +8,10 @@ use rustc_hash::FxHashMap;
 
 use super::evidence::{Evidence, Location, NewIds};
 use super::source::line_totals::FrameLines;
+use super::source::lines::users_line;
 use crate::model::{CallingLine, Function, FunctionId, FunctionKind, Source};
 
-/// With less than this part of the time outside, self time is guide enough.
+/// Calls out of the library are reported only if they take at least 1/N of the time.
 const LEAST_PART: u64 = 10;
 /// Finding the line of a call takes debug data, so that is done for so many of the costliest only.
 const MOST_PLACES: usize = 100;
@@ -66,7 +67,7 @@ pub fn calling_lines(mut charges: Charges, lines: &mut FrameLines) -> Vec<Callin
     charges.sort_by_key(|&((frame, callee), samples)| (Reverse(samples), frame.row, callee));
     let mut by_line: BTreeMap<_, u64> = BTreeMap::new();
     for ((frame, callee), samples) in charges.into_iter().take(MOST_PLACES) {
-        let (caller, line) = (lines.ids[frame.row], lines.chain(frame).first().cloned());
+        let (caller, line) = (lines.ids[frame.row], users_line(lines.chain(frame)).cloned());
         *by_line.entry((caller, line, callee)).or_default() += samples;
     }
     let calling_line = |((caller, line, callee), samples): ((Option<_>, _, _), _)| {

@@ -1,5 +1,5 @@
-//! From a [`Recording`] and its ELF files to a [`Profile`], in phases. Each takes a value and
-//! returns one of another type, so they can run in no other order than [`analyse`] shows.
+//! From a [`Recording`] and its ELF files to a [`Profile`], in phases. Most return a new type, so the
+//! compiler enforces the order that [`analyse`] shows.
 
 mod aggregate;
 mod call_graph;

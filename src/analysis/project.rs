@@ -43,6 +43,9 @@ pub fn project(mut aggregated: Aggregated, objects: &[Located], options: &Option
         let LineTable { lines, indices } =
             lines::break_down(places, function, binary, &evidence.saved_lines, options);
         function.lines = Some(lines.into());
+        function.users_line = binary
+            .and_then(|at| lines::hottest_users_line(places, function, at, &options.source_map))
+            .map(Box::new);
         line_indices.extend(indices.into_iter().map(|(at, index)| ((function.id, at), index)));
     }
     let source_map = &options.source_map;
@@ -194,6 +197,7 @@ fn functions(
             per_process: spread.take_if(|_| !is_by_thread),
             per_thread: spread,
             latency: row.latency.map(|latency| latency.with_frames(shown_part).into()),
+            users_line: None,
             listing: None,
             call_figures: Default::default(),
             moved_samples: 0,
@@ -234,7 +238,7 @@ fn worded(findings: Findings, new_ids: &NewIds) -> Vec<Note> {
     findings.0.into_iter().map(note).collect()
 }
 
-/// That of the hottest function, and those of any with a tenth of the samples.
+/// Returns the objects that contain the hottest function, or any function with a tenth of the samples.
 fn busy_objects(functions: &[Function], total_samples: u64) -> Vec<Option<usize>> {
     let hottest = functions.iter().find(|function| function.is_code());
     let large = functions.iter().take(10).filter(|at| at.self_samples >= total_samples / 10);

@@ -86,7 +86,8 @@ struct Judge<'j, 'a> {
 }
 
 impl<'j, 'a> Judge<'j, 'a> {
-    /// Those are a progress function, the transports' functions that it calls, and MPI's own that calls UCX's.
+    /// Records the MPI polling functions in `frames`: each progress function, the transport function
+    /// that it calls, and for UCX its caller in MPI.
     fn learn_polling(&mut self, frames: &[Frame]) {
         let of_mpi = |depth: usize| {
             let (object, _, _, code) = self.code(*frames.get(depth)?, depth)?;

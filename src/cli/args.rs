@@ -6,7 +6,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::RangedU64ValueParser;
-use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum, ValueHint, value_parser};
+use clap::error::ErrorKind;
+use clap::{
+    ArgAction, Args, CommandFactory, Parser, Subcommand, ValueEnum, ValueHint, value_parser,
+};
 use regex::Regex;
 
 use super::help;
@@ -42,6 +45,15 @@ pub struct Cli {
     /// Print help
     #[arg(short, long, short_alias = '?', alias = "usage", action = ArgAction::HelpShort, global = true, help_heading = "Other")]
     help: Option<bool>,
+}
+
+impl Cli {
+    /// Reports wrong usage of a `subcommand` that the flags' own rules cannot express.
+    pub fn exit_with_usage(subcommand: &str, kind: ErrorKind, cause: &str) -> ! {
+        let mut cli = Self::command();
+        cli.build();
+        cli.find_subcommand_mut(subcommand).expect("it is in `Command`").error(kind, cause).exit()
+    }
 }
 
 #[derive(Subcommand)]
@@ -184,7 +196,7 @@ pub struct SelectionArgs {
 #[command(before_help = help::RUN_JOBS)]
 pub struct RunArgs {
     /// Count the calls of every function in this library; may be repeated, and may name the program
-    /// (default: every library that is not part of the system, an interpreter or an installed package)
+    /// (it replaces the default: every library that is not part of the system, an interpreter or an installed package)
     #[arg(long, value_name = "LIB")]
     pub library: Vec<OsString>,
 

@@ -3,7 +3,6 @@
 use std::mem::take;
 use std::path::PathBuf;
 
-use clap::CommandFactory;
 use clap::error::ErrorKind;
 
 use super::args::{Cli, DiffArgs, DiffFormat};
@@ -23,6 +22,8 @@ use crate::paths::base_name;
 use crate::report::{self, Format, Scale, diff_picture};
 
 const OVER_THRESHOLD: u8 = 3;
+/// With less of the CPU time in counted code, a regression can easily be elsewhere.
+const WELL_COVERED_PERCENT: f64 = 95.0;
 const FORMATS: [(Format, DiffFormat); 4] = [
     (Format::Text, DiffFormat::Text),
     (Format::Json, DiffFormat::Json),
@@ -76,7 +77,7 @@ pub fn diff(args: DiffArgs, console: &Console) -> Result<u8> {
         None => {
             let cause =
                 "give NEW too, unless OLD is a file of folded stacks with two counts on each line";
-            Cli::command().error(ErrorKind::MissingRequiredArgument, cause).exit()
+            Cli::exit_with_usage("diff", ErrorKind::MissingRequiredArgument, cause)
         }
     };
     let gates = Gates {
@@ -166,7 +167,8 @@ pub fn compare(
             diff.noise_name()
         ));
     }
-    let is_on_screen = format == DiffFormat::Text && output.is_terminal();
+    let is_on_screen =
+        format == DiffFormat::Text && output.is_terminal() && diff.instructions.is_none();
     if gates.time.is_some() && !diff.runs.show_spread() && !is_on_screen {
         console.remark(&report::about_runs(&diff));
     }
@@ -174,6 +176,15 @@ pub fn compare(
     let instructions = gates
         .instructions
         .and_then(|limit| excess_instructions(diff.instructions.as_ref()?, limit));
+    let covered = diff.instructions.as_ref().and_then(|change| change.new_covered_percent);
+    if let (Some(_), None, Some(percent @ ..WELL_COVERED_PERCENT)) =
+        (gates.instructions, &instructions, covered)
+    {
+        console.remark(&format!(
+            "The instruction gate passed, but it covers only {percent:.0}% of the CPU time. To gate \
+             more, name each library, or the program, with `soprof run --library`."
+        ));
+    }
     let excesses = Vec::from_iter([time, calls, instructions].into_iter().flatten());
     excesses.iter().for_each(|excess| console.remark(excess));
     Ok(if excesses.is_empty() { 0 } else { OVER_THRESHOLD })

@@ -13,14 +13,14 @@ Profile a program, with no rebuild and no privileges:
   soprof run -- ./prog                       where a C, C++, Fortran or Rust library spends its time
   soprof run --instructions -- ./prog        exact instruction counts, for a gate in CI
   soprof run -- python3 job.py               which line of a Python or R script is slow
-  soprof run --pid PID --latency FUNCTION    which calls in a server are slow
+  soprof run --pid PID --latency REGEX       which calls in a server are slow
   soprof run --startup -- ./prog             which library slows the start-up
   mpirun -n 4 soprof run -- ./solver         load imbalance and spinning in MPI and OpenMP
 
 Then read the recording, which is ./soprof.data:
-  soprof                                     the summary again
+  soprof                                     the summary again, on a terminal
   soprof annotate                            the hot source lines
-  soprof --format callers --focus FUNCTION   who calls a function, and from which line
+  soprof --format callers --focus REGEX      who calls a function, and from which line
   soprof --slower-than 2ms                   what the slow calls were doing
   soprof diff soprof.data.old soprof.data    what changed since the run before
   soprof -o report.html                      all of it, for a browser
@@ -47,13 +47,14 @@ Common jobs:
   soprof run --library z -- ./prog           the same for a system library, here libz
   soprof run --instructions -- ./prog        exact instruction counts, for a gate in CI
   soprof run -- python3 job.py               time by line of a Python or R script
-  soprof run --latency FUNCTION -- ./prog    the duration of every call, and the slowest calls
-  soprof run --pid PID --latency FUNCTION    the same in a running server, until Ctrl-C
+  soprof run --latency REGEX -- ./prog       the duration of every call, and the slowest calls
+  soprof run --pid PID --latency REGEX       the same in a running server, until Ctrl-C
   soprof run --startup -- ./prog             the cost of loading each library
   mpirun -n 4 soprof run -- ./solver         load imbalance and spinning in MPI and OpenMP
   soprof run --wall -- ./prog                waiting as well as CPU time
 
-It needs x86-64 or AArch64. On other machines, and for sprof's kind of profile, use `soprof record`.";
+`run` works on x86-64, and without --latency and --startup on AArch64. On other machines, and for
+sprof's kind of profile, use `soprof record`.";
 
 pub const RUN_USAGE: &str = "\
 soprof run [OPTIONS] -- COMMAND...

@@ -100,7 +100,8 @@ impl Output {
     }
 }
 
-/// Inputs that were found and not named are known by their content.
+/// Whether writing `path` would overwrite an input. Inputs that the user did not name are recognised by
+/// their content.
 fn is_input(path: &Path, inputs: &[PathBuf]) -> bool {
     let identity = |path: &Path| path.metadata().map(|file| (file.dev(), file.ino())).ok();
     let is_data = |bytes: Bytes| {

@@ -1,10 +1,10 @@
 //! The commands that record. Each returns its exit status.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 use std::path::Path;
 
-use clap::CommandFactory;
 use clap::error::ErrorKind;
 
 use super::args::{Cli, RecordArgs, RunArgs, SamplerChoice};
@@ -15,7 +15,7 @@ use crate::english::count;
 use crate::error::{Error, Result};
 use crate::escape::shell_word;
 use crate::load::{self, Observer, Request};
-use crate::model::{Clock, Inclusive, Profile, Sampler, Source};
+use crate::model::{Clock, Inclusive, NoteKind, Profile, Sampler, Source};
 use crate::paths::base_name;
 use crate::record::{self, Mode, Outcome, Sampling};
 use crate::report::views::{self, SUMMARY_ROWS, Screen};
@@ -30,7 +30,7 @@ pub fn run(args: RunArgs, console: &Console) -> Result<u8> {
         SamplerChoice::Auto => None,
         SamplerChoice::Perf if args.wall => {
             let cause = "--wall needs the portable sampler, so leave out --sampler perf";
-            Cli::command().error(ErrorKind::ArgumentConflict, cause).exit()
+            Cli::exit_with_usage("run", ErrorKind::ArgumentConflict, cause)
         }
         SamplerChoice::Perf => Some(Sampler::Perf),
         SamplerChoice::Portable => Some(Sampler::Portable),
@@ -48,6 +48,7 @@ pub fn run(args: RunArgs, console: &Console) -> Result<u8> {
         None if args.no_count || args.startup => false,
         None => args.latency.is_empty() || chose_libraries || args.instructions,
     };
+    let counts_by_default = counts && !chose_libraries;
     let (counted, narrowed_to) =
         if counts { (Some(args.library), Vec::new()) } else { (None, args.library) };
     let RunArgs { frequency, instructions, latency, by, python, .. } = args;
@@ -69,7 +70,7 @@ pub fn run(args: RunArgs, console: &Console) -> Result<u8> {
         Some(pid) => record::attach(pid, args.duration, &sampling, &args.output, &announce)?,
         None => record::record(&args.command, &Mode::Sample(sampling), &args.output, &announce)?,
     };
-    Ok(conclude(outcome, &narrowed_to, Ending::View { format, chose_libraries }, console))
+    Ok(conclude(outcome, &narrowed_to, Ending::View { format, counts_by_default }, console))
 }
 
 pub fn record(args: RecordArgs, console: &Console) -> Result<u8> {
@@ -96,7 +97,7 @@ fn announce(remark: &str) {
 /// What is shown of a new recording.
 #[derive(Clone, Copy)]
 enum Ending {
-    View { format: Format, chose_libraries: bool },
+    View { format: Format, counts_by_default: bool },
     TopRows,
 }
 
@@ -143,8 +144,8 @@ fn show_ending(
         )
     });
     match ending {
-        Ending::View { format, chose_libraries } => {
-            if let Some(hint) = hint_to_count(&profile).filter(|_| !chose_libraries) {
+        Ending::View { format, counts_by_default } => {
+            if let Some(hint) = hint_to_count(&profile).filter(|_| counts_by_default) {
                 console.remark(&hint);
             }
             console.remark(&format!("Recorded in {}.", shown.display()));
@@ -179,18 +180,22 @@ fn load_new(request: &mut Request, console: &Console) -> Result<Profile> {
     }
 }
 
-/// The default can count one library, and miss the installed one that does the work.
+/// The default selection can be empty, or miss the installed library that does the work.
 fn hint_to_count(profile: &Profile) -> Option<String> {
-    let mut counted = profile.functions.iter().filter(|at| at.calls.is_some()).peekable();
-    counted.peek()?;
+    let with_calls = profile.functions.iter().filter(|at| at.calls.is_some());
+    let counted = BTreeSet::from_iter(with_calls.filter_map(|at| at.object));
+    if counted.is_empty() {
+        let has_failed = profile.notes.iter().any(|note| note.kind == NoteKind::NotCounted.name());
+        let hint = "Only time was measured, as no library of your own was called. For counts too, \
+                    name a library or the program with --library.";
+        return (!has_failed).then(|| hint.into());
+    }
     let (busiest, samples) =
         profile.samples_by_object().find(|&(_, samples)| samples > profile.total_samples / 2)?;
-    let is_missed =
-        busiest.path.starts_with('/') && counted.all(|at| at.object != Some(busiest.id));
-    is_missed.then(|| {
+    (busiest.path.starts_with('/') && !counted.contains(&busiest.id)).then(|| {
         format!(
-            "{:.0}% of the time is in code whose calls were not counted. Count them with \
-             --library {}.",
+            "{:.0}% of the time is in code whose calls were not counted. Count them instead with \
+             --library {}, which may be repeated.",
             profile.percent(samples as f64),
             shell_word(base_name(&busiest.path))
         )

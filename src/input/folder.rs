@@ -23,7 +23,8 @@ pub const MANIFEST: &str = "manifest.json";
 pub const OBJECTS: &str = "objects";
 pub const RANK_PREFIX: &str = "rank-";
 const FORMAT: &str = "soprof-recording";
-/// Only a recording with timed calls needs the last, so that earlier releases read all others.
+/// The manifest's version. Only recordings with timed calls get `TIMED_VERSION`, so that older releases
+/// can read the rest.
 const VERSION: u32 = 2;
 const TIMED_VERSION: u32 = 3;
 const WHAT: &str = "this recording's manifest";

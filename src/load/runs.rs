@@ -36,7 +36,8 @@ pub fn entries_of(folder: &Path) -> std::io::Result<Vec<PathBuf>> {
     Ok(entries)
 }
 
-/// A recording that has made way for a newer one may be of another build.
+/// Returns the recordings in `entries`. It skips `X.old` when `X` exists, since that may be of another
+/// build.
 pub fn recordings_among(entries: &[PathBuf], observer: &dyn Observer) -> Vec<PathBuf> {
     let is_current = |path: &&PathBuf| {
         let was_replaced = path.extension().is_some_and(|it| it == "old")

@@ -60,7 +60,8 @@ pub enum ArcKind {
     Tail,
     /// It was counted by the return address. Code that is not counted may have made a tail call in between.
     Return,
-    /// It was counted by a return address from which a function with uncounted tail calls was called.
+    /// The caller comes from the return address and may be wrong, because that call site calls a
+    /// function with uncounted tail calls.
     Doubtful,
 }
 

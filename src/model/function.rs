@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 #[cfg(doc)]
 use super::Profile;
-use super::{CallFigures, CountMark, Latency, Listing};
+use super::{CallFigures, CountMark, Latency, Line, Listing};
 use crate::escape::printable;
 
 /// Indexes [`Profile::functions`].
@@ -125,6 +125,9 @@ pub struct Function {
     pub(crate) per_thread: Option<Box<Spread>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) latency: Option<Box<Latency>>,
+    /// The line to show in place of a hottest line that is in a standard header.
+    #[serde(skip)]
+    pub(crate) users_line: Option<Box<Line>>,
     #[serde(skip)]
     pub(crate) listing: Option<Box<Listing>>,
     #[serde(skip)]
@@ -150,9 +153,13 @@ impl Function {
         matches!(self.kind, Function | Inlined | Jit | Script | Unnamed)
     }
 
-    /// The file and line with most of its own samples, if its lines were read.
+    /// The file and line with most of its own samples, if its lines were read. Code from a standard
+    /// header counts for the line that inlines it.
     pub(crate) fn hottest_line(&self) -> Option<(&str, u32)> {
-        self.lines.iter().flatten().find_map(|at| at.file.as_deref().zip(at.line))
+        match self.users_line.as_deref() {
+            Some((file, line)) => Some((file, *line)),
+            None => self.lines.iter().flatten().find_map(|at| at.file.as_deref().zip(at.line)),
+        }
     }
 
     /// What follows its count of instructions.

@@ -1,4 +1,4 @@
-//! Plans how to change an object's code so that it counts or times its calls. It makes no system call.
+//! Plans how to change an object's code so that it counts or times its calls. It touches no process.
 //!
 //! Branches are redirected to stubs that count, run any instructions that were displaced, and jump
 //! on. No return address changes, so exceptions and unwinders work as before.

@@ -108,7 +108,7 @@ pub fn die_of_interrupt() {
     command::signals::suffer(nix::sys::signal::Signal::SIGINT);
 }
 
-/// Earlier recordings get their places back if this one comes to nothing.
+/// Runs `recorder` in a new recording folder. If it fails, the earlier recordings are restored.
 fn into_folder(
     output: &Path,
     command: Vec<String>,

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::columns::{BOLD, Columns, DIM, GREEN, RED};
 use super::units::duration;
-use super::{Scale, diff_instructions, diff_latency, json, startup};
+use super::{Scale, diff_instructions, diff_latency, json, startup, views};
 use crate::english::count;
 use crate::escape::printable;
 use crate::model::{CallsChange, Change, CostlyLine, CountMark, Diff, Presence, Runs, TotalChange};
@@ -16,6 +16,7 @@ use crate::paths::base_name;
 
 /// Even within noise, so many of the largest changes are shown.
 const LEAST_ROWS: usize = 3;
+const LONGEST_NAME: usize = 80;
 const MOST_ROWS: usize = 40;
 /// One change in self time moves the totals of all its callers, and the calls of all its callees. So
 /// each of those kinds gets one row in this many.
@@ -30,13 +31,16 @@ pub fn write(
 ) -> io::Result<()> {
     let (mut out, scale) = (Columns::new(out, colour), Scale::of_diff(diff));
     totals(diff).iter().try_for_each(|line| out.style(BOLD).line(line))?;
-    if let Some(percent) = diff.sampled.noise_percent().filter(|_| is_for_person && diff.is_sampled)
+    // Next to exact counts, advice on the noise in time would only cast doubt on them.
+    let explains_noise = is_for_person && diff.instructions.is_none();
+    if let Some(percent) =
+        diff.sampled.noise_percent().filter(|_| explains_noise && diff.is_sampled)
     {
         out.line(&scale.words(&format!(
             "These runs can show a change in total time of {percent:.1}% or more."
         )))?;
     }
-    if is_for_person || diff.runs.show_spread() {
+    if explains_noise || diff.runs.show_spread() {
         out.line(&about_runs(diff))?;
     }
     if let Some(change) = &diff.instructions {
@@ -59,14 +63,20 @@ pub fn write(
     out.line(
         "     old      new    change        old      new    change          new     change  name",
     )?;
-    for change in rows {
+    let width = if is_for_person { LONGEST_NAME } else { usize::MAX };
+    let names = Vec::from_iter(rows.iter().map(|row| (printable(&row.name).into_owned(), width)));
+    let fitted = views::fit_names(&names);
+    for (change, name) in rows.into_iter().zip(&fitted.names) {
         out.style(style(change));
         let (old, new) = (change.old, change.new);
         seconds(&mut out, &scale, old.self_seconds, new.self_seconds, change.self_within_noise);
         seconds(&mut out, &scale, old.total_seconds, new.total_seconds, change.total_within_noise);
         let calls = calls(change, is_for_person);
         out.text(&format!("{calls:>10} {:>10}  ", calls_change(change)));
-        out.text(&printable(&change.name)).line(presence(change))?;
+        out.text(name).line(presence(change))?;
+    }
+    for (number, name) in (1..).zip(fitted.numbered) {
+        out.line(&format!("#{number} is {name}"))?;
     }
     left_out(diff, folded).iter().try_for_each(|sentence| out.line(sentence))?;
     out.end()?;
@@ -154,8 +164,10 @@ pub fn changed_rows(diff: &Diff, most: usize) -> (Vec<&Change>, usize) {
 
 pub fn left_out(diff: &Diff, folded: usize) -> Option<String> {
     let functions = (diff.omitted_functions + folded) as u64;
-    let how = if folded > 0 { "changed less or not at all" } else { "changed less" };
-    (functions > 0).then(|| format!("Left out: {} that {how}.", count(functions, "function")))
+    (functions > 0).then(|| match folded {
+        0 => format!("Left out: {} that changed less.", count(functions, "function")),
+        _ => format!("Left out: {} with smaller or similar changes.", count(functions, "function")),
+    })
 }
 
 pub fn about_runs(diff: &Diff) -> String {
@@ -163,7 +175,9 @@ pub fn about_runs(diff: &Diff) -> String {
     match diff.runs.show_spread() {
         true => format!("The figures are means of {old} old and {new} new runs."),
         false => {
-            "With one run a side, the spread between runs is unknown. Give folders of runs.".into()
+            "With one run a side, the spread between runs is unknown. To measure it, record old/1, \
+             old/2 and so on."
+                .into()
         }
     }
 }

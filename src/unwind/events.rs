@@ -53,7 +53,7 @@ pub enum EventKind {
     NoScripts(String),
     /// The portable sampler takes over from perf.
     Handover {
-        /// So many of perf's ticks are one of its own.
+        /// The portable sampler's period, as a multiple of perf's.
         ticks: u64,
         /// Each process that it follows, with the number of its threads.
         processes: Vec<(u32, usize)>,

@@ -104,6 +104,8 @@ fn wrong_usage_has_status_2_and_sprofs_help_flags_work() {
     ] {
         assert_eq!(dir.run(&format!("soprof {arguments}")).status, 2, "{arguments}");
     }
+    has(&dir.run("soprof run --wall --sampler perf -- true").err, &["Usage: soprof run [OPTIONS]"]);
+    has(&dir.run("soprof diff a").err, &["Usage: soprof diff"]);
     for flag in ["'-?'", "--usage", "--help", "-h", "record --help"] {
         has(&dir.sh(&format!("soprof {flag}")), &["Usage: soprof"]);
     }

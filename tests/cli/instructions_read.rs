@@ -210,6 +210,8 @@ fn a_diff_warns_of_work_that_has_left_the_counted_code() {
     record(&dir, "new", "for (int i = 0; i < 100000; i++) sink += rand() & 1;");
     let run = dir.ok("soprof diff old new");
     has(&run.err, &["(calls-out)", "grew from 1 to 10000001, in run"]);
+    let gate = dir.ok("soprof diff --fail-above-instructions 0 new new");
+    has(&gate.err, &["The instruction gate passed, but it covers only"]);
     let counts = &dir.report("new").0["instructions"];
     let [covered, uncovered] =
         ["covered_samples", "uncovered_samples"].map(|name| counts[name].as_f64().unwrap());

@@ -31,7 +31,7 @@ fn steps(guide: &str) -> Vec<Step> {
 }
 
 /// Runs the guide in one shell on a terminal. Figures vary, but each command must have the status
-/// that is shown, and print the examples' functions and the notes that are shown.
+/// that is shown, and print the examples' functions, exact counts and notes that are shown.
 fn follow(guide: &str) {
     let steps = steps(&fs::read_to_string(format!("{ROOT}/docs/guides/{guide}.md")).unwrap());
     let dir = Dir::new();
@@ -42,12 +42,12 @@ fn follow(guide: &str) {
     let parts = Vec::from_iter(output.split("@@"));
     assert_eq!(parts.len(), 2 * steps.len() + 1, "{output}");
 
-    let expected = Regex::new(r"Note \([a-z-]+\)|\b[a-z]+_[a-z]+\b").unwrap();
+    let expected = Regex::new(r"Note \([a-z-]+\)|\b1,?000,?000\b|\b[a-z]+_[a-z]+\b").unwrap();
     let mut checked = 0;
     for (step, part) in steps.iter().zip(parts.chunks(2)) {
         assert_eq!(part[1], step.status, "{}\n{}", step.command, part[0]);
         let words = expected.find_iter(&step.shown).map(|word| word.as_str());
-        for word in words.filter(|word| word.starts_with("Note") || sources.contains(word)) {
+        for word in words.filter(|word| !word.contains('_') || sources.contains(word)) {
             has(part[0], &[word]);
             checked += 1;
         }
@@ -75,8 +75,9 @@ fn the_guide_for_parallel_jobs_works() {
 
 fn anchors(page: &Path) -> Vec<String> {
     let text = fs::read_to_string(page).unwrap().to_lowercase();
-    let headings = text.lines().filter_map(|line| line.strip_prefix('#')?.split_once(' '));
-    let is_dropped = |c: char| !c.is_alphanumeric() && c != '-';
+    let prose = text.split("```").step_by(2).flat_map(str::lines);
+    let headings = prose.filter_map(|line| line.strip_prefix('#')?.split_once(' '));
+    let is_dropped = |c: char| !c.is_alphanumeric() && !"-_".contains(c);
     headings.map(|(_, title)| title.replace(' ', "-").replace(is_dropped, "")).collect()
 }
 

@@ -335,3 +335,19 @@ main()",
         near(share(&ours, "py::", name), share(&theirs, "", name), 0.1);
     }
 }
+
+#[test]
+#[ignore = "needs Debian's Python"]
+fn a_line_with_a_lambda_has_one_row_in_the_summary() {
+    let dir = Dir::new();
+    dir.write(
+        "job.py",
+        "for _ in range(30):\n    sorted(range(200000), key=lambda n: n * n % 1009)\n",
+    );
+    dir.sh(&format!("soprof run -- {DEBIAN_PYTHON} job.py"));
+    let summary = dir.sh("soprof --format summary");
+    let rows = Vec::from_iter(summary.lines().filter(|line| line.contains("  job.py:2 ")));
+    assert_eq!(rows.len(), 1, "{summary}");
+    let share = rows[0].trim_start().split('%').next().unwrap();
+    assert!(share.parse::<f64>().unwrap() > 85.0, "{summary}");
+}

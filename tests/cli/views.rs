@@ -146,7 +146,7 @@ fn run_counts_the_users_plugin_and_says_how_to_count_an_installed_one() {
         "a compiler's file of code is no library"
     );
     dir.sh("mv package site-packages; ln -s site-packages package");
-    let hint = "Count them with --library plugin.so.";
+    let hint = "Count them instead with --library plugin.so,";
     has(&dir.ok("soprof run -- ./prog").err, &[hint]);
     for options in ["--library plugin.so", "--library libhost.so", "--no-count"] {
         assert!(!dir.ok(&format!("soprof run {options} -- ./prog")).err.contains(hint));
@@ -326,8 +326,27 @@ fn a_diff_has_pictures_and_says_what_it_could_have_shown() {
         &["The gate of 5% passed", "of sampling noise"],
     );
     let shown = dir.sh("script -qec 'soprof diff old old' /dev/null");
-    has(&shown, &["can show a change in total time of", "changed less or not at all"]);
+    has(&shown, &["can show a change in total time of", "with smaller or similar changes"]);
     assert!(!shown.contains("sixty") && dir.sh("soprof diff old old").contains("sixty"));
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn inlined_standard_code_is_charged_to_the_line_that_uses_it() {
+    let dir = Dir::new();
+    let source = "#include <algorithm>\n#include <vector>\n\
+                  extern \"C\" unsigned run(unsigned long) {\n\
+                  std::vector<int> all(10000); unsigned found = 0;\n\
+                  for (int i = 1; i < 200000; i++)\n\
+                  found += std::find(all.begin(), all.end(), i) != all.end();\n\
+                  return found; }\n";
+    dir.write("x.cpp", source);
+    dir.build("g++ -O2 -g x.cpp", "$T/driver.c");
+    dir.sh("soprof run -- ./prog");
+    has(&dir.sh("soprof --line -p --top 1"), &["/include/c++/"]);
+    has(&dir.sh("soprof --format summary"), &["x.cpp:6"]);
+    has(&dir.sh("soprof --format callers"), &["hottest line x.cpp:6"]);
+    has(&dir.sh("script -qec 'soprof annotate' /dev/null"), &["calls or inlines: x.cpp:6"]);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The aggregate phase: derives every figure, once, from the samples that were selected.
+//! The aggregate phase: adds the selected samples up into self times, totals and calls.
 
 mod aggregated;
 mod processes;

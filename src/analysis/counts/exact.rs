@@ -84,7 +84,8 @@ fn leads_to<'a>((binary, called): Found<'_, 'a>, (home, callee): Found<'_, 'a>) 
         || home.symbols().has_ifuncs() && home.file.dynamic.exports().any(is_it)
 }
 
-/// After the rows have their counts.
+/// Marks the counts of skipped functions and of partly covered objects as lower bounds. The rows must
+/// have their counts already.
 pub fn mark_doubts(
     table: &mut RowTable,
     counts: &ExactCounts,

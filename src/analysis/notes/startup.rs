@@ -58,7 +58,8 @@ pub fn advice(recording: &Recording, objects: &[Located]) -> Vec<Finding> {
     all.into_iter().flatten().collect()
 }
 
-/// Returns their number and the object's time of relocation, if they are likely to be most of that.
+/// Returns the number of relocations against the object's own symbols, and its relocation time, if
+/// those relocations probably dominate it.
 fn self_lookups(at: &ObjectStartup) -> Cost {
     let own = at.own_function_relocations.saturating_add(at.own_data_relocations);
     let others = at

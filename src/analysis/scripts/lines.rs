@@ -7,10 +7,11 @@ use std::collections::BTreeMap;
 use super::is_users_own;
 use crate::analysis::evidence::Location;
 use crate::analysis::source::line_totals::FrameLines;
-use crate::model::{Function, FunctionId, FunctionKind, Samples, ScriptLine};
+use crate::model::{Function, FunctionId, FunctionKind, Line, Samples, ScriptLine};
 
 /// A line's samples by the native function that they were in. `None` stands for the interpreter.
 type Beneath = BTreeMap<Option<FunctionId>, u64>;
+type ByLine = BTreeMap<(FunctionId, Option<Line>), Beneath>;
 
 /// Returns the costliest first.
 pub fn costliest_lines(samples: &Samples<Location>, lines: &mut FrameLines) -> Vec<ScriptLine> {
@@ -21,7 +22,7 @@ pub fn costliest_lines(samples: &Samples<Location>, lines: &mut FrameLines) -> V
     let is_own = Vec::from_iter(
         functions.iter().map(|at| is_script(at) && is_users_own(&at.name, at.file.as_deref())),
     );
-    let mut by_line: BTreeMap<_, Beneath> = BTreeMap::new();
+    let mut by_line = ByLine::new();
     for (stack, weight) in samples.by_stack() {
         let shown =
             || samples.stacks.frames(stack).filter_map(|at| Some((at, &functions[ids[at.row]?])));
@@ -38,9 +39,25 @@ pub fn costliest_lines(samples: &Samples<Location>, lines: &mut FrameLines) -> V
         let (native, native_samples) = main_part(&beneath, functions);
         ScriptLine { function, line, samples: beneath.values().sum(), native, native_samples }
     };
-    let mut all = Vec::from_iter(by_line.into_iter().map(line));
+    let mut all = Vec::from_iter(join_shared_lines(by_line).into_iter().map(line));
     all.sort_by_key(|line| Reverse(line.samples));
     all
+}
+
+/// A lambda or a comprehension shares its line with the function around it. Such a line gets one
+/// entry, under the function that has most of its samples.
+fn join_shared_lines(by_line: ByLine) -> ByLine {
+    let mut parts = Vec::from_iter(by_line);
+    parts.sort_by_key(|(_, beneath)| Reverse(beneath.values().sum::<u64>()));
+    let (mut owners, mut joined) = (BTreeMap::new(), ByLine::new());
+    for ((function, line), beneath) in parts {
+        let owner = line.clone().map_or(function, |line| *owners.entry(line).or_insert(function));
+        let whole = joined.entry((owner, line)).or_default();
+        for (native, samples) in beneath {
+            *whole.entry(native).or_default() += samples;
+        }
+    }
+    joined
 }
 
 fn is_script(function: &Function) -> bool {

@@ -51,7 +51,8 @@ fn path(evidence: &Evidence, sample: &Sample) -> Path {
     evidence.samples.stacks.frames(sample.stack).map(|frame| frame.row).collect()
 }
 
-/// Those that are parked in the same place as another, unless they are what the rest waits for.
+/// Returns the idle pool threads, which are two or more that are blocked on the same stack. Returns
+/// none if all other threads only wait for them.
 fn idle_tasks(evidence: &Evidence) -> FxHashMap<u32, Path> {
     let passes = |path: &Path, names: &[&str]| {
         path.iter().any(|&id| names.iter().any(|name| evidence.rows[id].name.contains(name)))

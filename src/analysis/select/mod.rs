@@ -76,7 +76,7 @@ fn mark_libraries(evidence: &mut Evidence, libraries: &[String]) -> Result<Vec<b
         .collect())
 }
 
-/// The very file, or else those that answer to its name, or else those that have it in theirs.
+/// Finds the objects for `--library`: by exact path, else by library name, else by substring.
 fn objects_called<'o>(library: &str, objects: &'o [Object]) -> Result<Vec<&'o Object>> {
     let real = |path: &str| Path::new(path).canonicalize().ok();
     let file = real(library).filter(|_| library.contains('/'));

@@ -130,3 +130,39 @@ pub fn inline_chain(
     let own = own.filter(|&own| frames[own].file.is_some() && frames[own].line.is_some());
     frames[..own.map_or(0, |own| own + 1)].iter().filter_map(line).collect()
 }
+
+/// Whether `file` is a header of the system or of a standard library, which the user cannot change.
+pub fn is_standard_header(file: &str) -> bool {
+    const FOLDERS: [&str; 5] =
+        ["/usr/include/", "/include/c++/", "/lib/gcc/", "/lib/clang/", "/rustc/"];
+    FOLDERS.iter().any(|folder| file.contains(folder))
+}
+
+/// The innermost line of an inline `chain` that is not in a standard header, or else the innermost.
+pub fn users_line(chain: &[Line]) -> Option<&Line> {
+    chain.iter().find(|(file, _)| !is_standard_header(file)).or(chain.first())
+}
+
+/// Where the hottest line of `function` is in a standard header, returns the hottest of the user's
+/// lines instead, with all the standard code that each inlines.
+pub fn hottest_users_line(
+    places: &Places,
+    function: &Function,
+    binary: &Binary,
+    source_map: &SourceMap,
+) -> Option<Line> {
+    function.hottest_line().filter(|(file, _)| is_standard_header(file))?;
+    let mut by_line: BTreeMap<Line, u64> = BTreeMap::new();
+    let mut instructions = InstructionFinder::default();
+    for &(place, samples) in places {
+        let address = match place {
+            Place::Sampled(bin) => instructions.first_in(binary, bin),
+            Place::Call(address) => address,
+            Place::Saved(_) | Place::Unknown => continue,
+        };
+        if let Some(line) = users_line(&inline_chain(function, binary, address, source_map)) {
+            *by_line.entry(line.clone()).or_default() += samples;
+        }
+    }
+    by_line.into_iter().min_by_key(|&(_, samples)| Reverse(samples)).map(|(line, _)| line)
+}

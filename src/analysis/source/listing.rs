@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::instructions::{add_calls, add_instructions};
 use super::line_totals::{InlinedLine, InlinedLines};
-use super::lines::{Places, inline_chain};
+use super::lines::{Places, inline_chain, is_standard_header};
 use super::texts::SourceTexts;
 use crate::analysis::evidence::{CountedSite, Executed, Place};
 use crate::analysis::{Located, Options, SourceMap, matching};
@@ -145,7 +145,9 @@ fn add_pointers(listing: &mut Listing, function: &Function) {
     let weight = |row: &SourceRow| {
         row.total.map(|total| total + if row.inlined_at.is_some() { total / 8 } else { 0 })
     };
-    let costliest = listing.lines().min_by_key(|(_, row)| Reverse(weight(row)));
+    let costliest = listing.lines().min_by_key(|(file, row)| {
+        (row.total.is_none(), is_standard_header(&file.path), Reverse(weight(row)))
+    });
     let costliest = costliest.and_then(|(file, row)| {
         Some(LinePointer { path: file.path.clone(), line: row.line, samples: row.total? })
     });

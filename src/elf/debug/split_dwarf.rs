@@ -93,7 +93,7 @@ impl<'a> SplitFiles<'a> {
         Ok(slice_of(data.unwrap_or_default(), file.layout))
     }
 
-    /// One from another build has another ID.
+    /// Opens the `.dwo` file at `place`. Returns `None` if its DWO ID differs from the skeleton unit's.
     fn open_unit(
         &self,
         place: &Path,

@@ -32,7 +32,8 @@ pub struct PerfEvent {
 }
 
 impl PerfEvent {
-    /// One with terms is spelled `page-faults/period=1/`, and one of a unit `cpu_core/cycles/`.
+    /// Whether this event matches `name`, ignoring modifiers, terms (`page-faults/period=1/`) and the
+    /// PMU (`cpu_core/cycles/`).
     pub fn answers_to(&self, name: &str) -> bool {
         self.name.split('/').any(|part| names::without_modifiers(part) == name)
     }

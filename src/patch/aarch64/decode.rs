@@ -91,7 +91,7 @@ pub fn can_move(word: u32) -> bool {
 #[derive(Default)]
 struct Pages {
     by_register: [Option<u64>; 32],
-    /// This has a bit for each register whose page no branch can have carried elsewhere.
+    /// A bit mask of the registers that `adrp` has set since the last branch.
     since_branch: u32,
 }
 

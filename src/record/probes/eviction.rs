@@ -10,7 +10,8 @@ use crate::patch::{self, Cpu, Memory};
 use crate::record::kernel::registers::x86;
 use crate::record::kernel::{Kernel, Position, Registers, Tid};
 
-/// A loop that has moved into a stub is left at its next start after this many of its own instructions.
+/// After this many displaced instructions, emulation stops at the next patched one. That bounds a loop
+/// which lies inside a stub.
 const ENOUGH_STEPS: u32 = 200;
 const MOST_STEPS: u32 = 5000;
 /// A probe keeps its data this near the stack pointer.

@@ -55,13 +55,8 @@ impl Probes<'_> {
                 .extend(modules.misses("The command never loaded").map(|miss| miss + "."));
         }
         doubts.of_timing.extend(modules.timed.misses().map(|miss| miss + "."));
-        let is_idle =
-            modules.counts_calls && modules.counted.is_empty() && doubts.sentences.is_empty();
         self.report();
-        let hint = "No calls were counted, as the command loads no library of your own. To count \
-                    those of any library, plugin or program, name it with --library.";
-        let remarks = [(self.counting.has_leak_sanitizer, sanitizer::REMARK), (is_idle, hint)];
-        remarks.into_iter().filter(|remark| remark.0).map(|remark| remark.1.into()).collect()
+        Vec::from_iter(self.counting.has_leak_sanitizer.then(|| sanitizer::REMARK.into()))
     }
 }
 

@@ -27,7 +27,8 @@ pub struct ProbedThread {
     pub(super) stack: Option<Range<u64>>,
 }
 
-/// Its methods are grouped by their job, in the other files of this folder.
+/// The probe state that all traced processes share: plans, totals, timers and warnings. Its methods are
+/// in the other files of this folder.
 pub struct Counting<'k> {
     pub kernel: &'k dyn Kernel,
     pub outbox: &'k Outbox<'k>,

@@ -82,7 +82,7 @@ impl Family {
     }
 }
 
-/// Has those of perf's samples that were in a script already counted as lacking its frames.
+/// Marks the perf samples that were taken in a script before the handover as lacking its frames.
 pub fn mark_unread(events: &mut [Event], pid: Tid, interpreter: &Arc<Loaded>) {
     for event in events.iter_mut().filter(|event| event.pid == pid) {
         if let EventKind::Sample(snapshot) = &mut event.kind {

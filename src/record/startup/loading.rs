@@ -46,7 +46,7 @@ pub struct Object {
     pub is_relocated: bool,
 }
 
-/// The times of all threads.
+/// Loading time by file and phase, summed over all threads.
 #[derive(Default)]
 pub struct Books {
     pub files: Vec<File>,
@@ -311,7 +311,8 @@ impl Load {
         (0..self.objects.len()).filter(has_changed).collect()
     }
 
-    /// Returns whose time it was, if those objects were relocated in one stretch.
+    /// Marks the objects at `positions` as relocated. Returns the account to charge: the object's own
+    /// if there is one, and `Unattributed` if there are several.
     fn settle_relocations(
         &mut self,
         positions: &[usize],

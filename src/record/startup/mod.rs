@@ -31,7 +31,7 @@ use files::File;
 use loading::{Books, Loads, Object, Step};
 use syscalls::LoaderCalls;
 
-/// That has room for the markers of 170,000 constructors.
+/// The size of the mapping for markers, which is enough for 170,000 constructors.
 const MARKER_AREA_BYTES: u64 = 8 << 20;
 const MOST_CALIBRATIONS: usize = 1000;
 

@@ -50,6 +50,7 @@ impl Default for Screen {
 
 pub use callers::sites as call_sites;
 pub use hottest::time_per_call;
+pub use names::fit as fit_names;
 pub use summary::{MOST_FUNCTIONS as SUMMARY_ROWS, imbalance};
 
 pub fn write(
@@ -64,7 +65,8 @@ pub fn write(
         Format::Callers => callers::write(&mut page)?,
         Format::Latency => latency::write(&mut page)?,
         Format::Startup => startup::write(&mut page)?,
-        _ => summary::write(&mut page)?,
+        Format::Summary => summary::write(&mut page)?,
+        _ => unreachable!("{format:?} is not a view"),
     }
     page.out.flush()
 }

@@ -152,7 +152,7 @@ fn facts(page: &Page) -> Vec<String> {
         .into_iter()
         .chain(imbalance(profile))
         .chain([first])
-        .chain(omission(profile))
+        .chain(omission(profile).map(|sentence| sentence + " Shares are of all samples."))
         .collect()
 }
 

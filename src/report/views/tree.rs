@@ -185,7 +185,8 @@ fn entries(nodes: &[Node], parent: usize, indent: Option<&str>) -> Vec<(Entry, S
     all.rev().enumerate().map(with_lines).collect()
 }
 
-/// `first` and those below it that get nearly all of its time, as far as a script's or a timed function.
+/// Returns `first` and its chain of callees that keep nearly all of its time. The chain ends at a
+/// script frame or a timed function.
 fn passing_run(nodes: &[Node], first: usize) -> Vec<usize> {
     let least = PASSED_SHARE * nodes[first].total as f64;
     let next = |&at: &usize| {

@@ -32,7 +32,7 @@ pub const IS_FUNCTION: i32 = 4;
 const TOP_LEVEL: &str = "r::<top level>";
 
 pub struct Globals {
-    /// It is that of the running statement, or a symbol while bytecode runs.
+    /// The srcref of the running statement, or a marker symbol while bytecode runs.
     pub reference: u64,
     pub base_namespace: u64,
     /// The running bytecode and the address of its program counter are among these.

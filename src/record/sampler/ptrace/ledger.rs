@@ -56,8 +56,15 @@ impl Ledger {
         Weight::Running { ticks: take_ticks(&mut self.running, self.period), queued: 0 }
     }
 
+    /// Returns the ticks up to `now` for a thread that is blocked. They include its waits for a CPU
+    /// after earlier wake-ups, which must not be charged again to the code that runs next.
+    pub fn take_blocked(&mut self, now: u64) -> u64 {
+        self.queued = 0;
+        self.take_elapsed(now)
+    }
+
     /// Returns the ticks of the wall clock up to `now`.
-    pub fn take_elapsed(&mut self, now: u64) -> u64 {
+    fn take_elapsed(&mut self, now: u64) -> u64 {
         let mut elapsed = now as i64 - self.settled;
         let ticks = take_ticks(&mut elapsed, self.period);
         self.settled = now as i64 - elapsed;

@@ -313,7 +313,7 @@ impl<'k> PtraceSampler<'k> {
     /// Adds the time `until` then to the place where the thread was seen blocked, if it was.
     fn add_wait<P>(&self, thread: &mut Thread<SampledThread, P>, tid: Tid, until: u64) {
         if thread.sampling.blocked_since.is_some()
-            && let ticks @ 1.. = thread.sampling.ledger.take_elapsed(until)
+            && let ticks @ 1.. = thread.sampling.ledger.take_blocked(until)
             && self.is_wall
         {
             self.outbox.send(thread.pid, tid, EventKind::StillWaiting(ticks));
@@ -331,7 +331,7 @@ impl<'k> PtraceSampler<'k> {
         let snapshot = self.copy((thread.pid, tid), sampled, registers)?;
         // If the thread has run meanwhile, the stack may not fit the registers.
         sampled.blocked_since = Some(kernel.usage(tid).filter(|&now| now == usage)?);
-        let weight = Weight::Blocked(sampled.ledger.take_elapsed(kernel.now()));
+        let weight = Weight::Blocked(sampled.ledger.take_blocked(kernel.now()));
         self.send_sample((thread.pid, tid), kernel.now(), Snapshot { weight, ..snapshot });
         Some(())
     }
@@ -421,7 +421,8 @@ impl<'k> PtraceSampler<'k> {
             || is_doubtful && ledger.balance() < self.patience()
     }
 
-    /// With so much unsampled time, a doubtful place is better than losing that time.
+    /// Returns the unsampled CPU time, in nanoseconds, above which a possibly biased sample is better
+    /// than losing that time.
     fn patience(&self) -> i64 {
         (MOST_SAVED_TICKS / 2 * self.pace.interval) as i64
     }
@@ -437,7 +438,7 @@ impl<'k> PtraceSampler<'k> {
             _ if !self.is_wall => ledger.take_running(),
             Activity::Running => ledger.take_ready(now),
             Activity::Queued => Weight::Running { ticks: 0, queued: ledger.take_queued(now) },
-            Activity::Waiting => Weight::Blocked(ledger.take_elapsed(now)),
+            Activity::Waiting => Weight::Blocked(ledger.take_blocked(now)),
         }
     }
 

@@ -126,6 +126,24 @@ fn the_wall_clock_tells_running_from_waiting_for_a_cpu() {
 }
 
 #[test]
+fn waits_for_a_cpu_between_sleeps_are_not_charged_to_later_work() {
+    sample(Clock::Wall, |mut timeline| {
+        timeline.kernel.task(MAIN).state = RunState::Blocked;
+        for _ in 0..50 {
+            timeline.run(MAIN, 0, TICK);
+            timeline.kernel.pass_time(TICK);
+            timeline.tick();
+        }
+        timeline.kernel.task(MAIN).state = RunState::Runnable;
+        for _ in 0..10 {
+            timeline.run(MAIN, 2 * TICK, 0);
+            timeline.tick();
+        }
+        assert_eq!(timeline.totals(), Totals { running: 20, queued: 0, blocked: 100 });
+    });
+}
+
+#[test]
 fn a_blocked_thread_is_never_woken_and_counts_only_by_the_wall_clock() {
     for (clock, blocked) in [(Clock::Cpu, 0), (Clock::Wall, 200)] {
         sample(clock, |mut timeline| {

@@ -163,7 +163,7 @@ fn perf() {
     verdict("  peak memory", "less", ours.megabytes < theirs.megabytes);
 }
 
-/// Of clang, which compiles until there are so many megabytes.
+/// Of clang, which compiles until there are this many megabytes.
 fn perf_data(megabytes: usize) -> String {
     let file = format!("perf{megabytes}.data");
     let enough = format!("[ $(stat -c %s {file}) -ge {megabytes}000000 ]");

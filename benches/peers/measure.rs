@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::ROOT;
 
-const LEAST_ROUNDS: usize = 5;
+const MIN_ROUNDS: usize = 5;
 
 pub struct Cost {
     pub seconds: f64,
@@ -41,7 +41,7 @@ pub fn measure_for<const N: usize>(least: Duration, commands: [&str; N]) -> [Cos
     let mut results = commands.map(|command| (once(command).megabytes, Vec::new()));
     let start = Instant::now();
     for round in 0.. {
-        if round >= LEAST_ROUNDS && start.elapsed() > least {
+        if round >= MIN_ROUNDS && start.elapsed() > least {
             break;
         }
         results

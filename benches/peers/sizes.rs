@@ -7,7 +7,7 @@ use crate::measure::{make, measure, once, shell, slowdown, verdict};
 use crate::{SOPROF, perf_data, tree_inputs};
 
 /// The larger tree is deeper too, so its stacks have 13 times the frames, and fit in no cache.
-const MOST_GROWTH: f64 = 20.0;
+const MAX_GROWTH: f64 = 20.0;
 const FUNCTIONS: [usize; 2] = [5_000, 50_000];
 const VIEWS: [&str; 13] = [
     "text",
@@ -71,7 +71,7 @@ fn grow(name: &str, arguments: impl Fn(usize) -> String) {
     let line = format!(
         "{name:34} {small_text:>20} {large_text:>20} {time:7.1}x time {memory:4.1}x memory"
     );
-    verdict(&line, &format!("at most {MOST_GROWTH}x"), time.max(memory) <= MOST_GROWTH);
+    verdict(&line, &format!("at most {MAX_GROWTH}x"), time.max(memory) <= MAX_GROWTH);
 }
 
 /// Four stacks for each function of the tree, in every format that has stacks.

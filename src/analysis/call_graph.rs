@@ -43,7 +43,7 @@ fn measure(evidence: &Evidence) -> CallGraph {
     CallGraph { cycles: cycles(&groups, totals.len()), totals, calls }
 }
 
-/// For each of so many `rows`, the samples whose stack holds it.
+/// For each of this many `rows`, the samples whose stack holds it.
 pub fn measured_totals(samples: &Samples<Location>, rows: usize) -> Vec<u64> {
     let mut totals = vec![0; rows];
     let mut counted_in: Vec<Option<StackId>> = vec![None; rows];

@@ -12,9 +12,9 @@ use super::source::lines::users_line;
 use crate::model::{CallingLine, Function, FunctionId, FunctionKind, Source};
 
 /// Calls out of the library are reported only if they take at least 1/N of the time.
-const LEAST_PART: u64 = 10;
-/// Finding the line of a call takes debug data, so that is done for so many of the costliest only.
-const MOST_PLACES: usize = 100;
+const MIN_SHARE_DIVISOR: u64 = 10;
+/// Finding the line of a call takes debug data, so that is done for this many of the costliest only.
+const MAX_PLACES: usize = 100;
 
 /// The samples outside the libraries, by the innermost frame within them and by what that calls.
 pub type Charges = Vec<((Location, FunctionId), u64)>;
@@ -55,7 +55,7 @@ pub fn charge(evidence: &Evidence, new_ids: &NewIds, functions: &mut [Function])
         }
     }
     let kept: u64 = functions.iter().map(|function| function.self_samples).sum();
-    if charges.values().sum::<u64>() < kept.div_ceil(LEAST_PART) {
+    if charges.values().sum::<u64>() < kept.div_ceil(MIN_SHARE_DIVISOR) {
         return Charges::new();
     }
     functions.iter_mut().zip(moved).for_each(|(function, moved)| function.moved_samples = moved);
@@ -66,7 +66,7 @@ pub fn charge(evidence: &Evidence, new_ids: &NewIds, functions: &mut [Function])
 pub fn calling_lines(mut charges: Charges, lines: &mut FrameLines) -> Vec<CallingLine> {
     charges.sort_by_key(|&((frame, callee), samples)| (Reverse(samples), frame.row, callee));
     let mut by_line: BTreeMap<_, u64> = BTreeMap::new();
-    for ((frame, callee), samples) in charges.into_iter().take(MOST_PLACES) {
+    for ((frame, callee), samples) in charges.into_iter().take(MAX_PLACES) {
         let (caller, line) = (lines.ids[frame.row], users_line(lines.chain(frame)).cloned());
         *by_line.entry((caller, line, callee)).or_default() += samples;
     }

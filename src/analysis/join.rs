@@ -5,7 +5,7 @@ use std::mem::take;
 use super::evidence::{Evidence, InstructionCount, Link, Location, Row, Stated, add_counts};
 use crate::model::{CallIndex, FunctionId, LineCount};
 
-/// Leaves one link for each caller and callee among so many `rows`, where the first of them stood.
+/// Leaves one link for each caller and callee among this many `rows`, where the first of them stood.
 pub fn links(mut links: Vec<Link>, rows: usize) -> Vec<Link> {
     let incoming = CallIndex::new(rows, &links, |link| Some(link.callee));
     let outside = rows;

@@ -17,7 +17,7 @@ pub struct Options {
     pub lines: Lines,
     /// Keeps stacks apart by the lines of all their frames.
     pub frame_lines: bool,
-    /// The lines of only so many of the hottest functions are wanted.
+    /// The lines of only this many of the hottest functions are wanted.
     pub hottest_lines: usize,
     pub inlines: bool,
     /// Possible callers are charged no time, so a report that lists no callers need not find them.

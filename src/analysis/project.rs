@@ -206,7 +206,7 @@ fn functions(
     (functions, executed)
 }
 
-/// Where the own samples of each of so many `functions` are.
+/// Where the own samples of each of this many `functions` are.
 fn places(samples: &Samples<Location>, new_ids: &NewIds, functions: usize) -> Vec<Places> {
     let mut places = vec![BTreeMap::<Place, u64>::new(); functions];
     for (location, sample) in samples.innermost() {

@@ -10,7 +10,7 @@ use super::source::line_totals::FrameLines;
 use crate::model::{FunctionId, Moment, Samples, Stack, StackId, State, Task, Timeline};
 use crate::paths::base_name;
 
-const MOST_BUCKETS: u32 = 120;
+const MAX_BUCKETS: u32 = 120;
 
 /// Where the samples of each stack and state went in the list.
 pub type Positions = FxHashMap<(StackId, State), usize>;
@@ -69,7 +69,7 @@ pub fn timeline(evidence: &Evidence, positions: &Positions) -> Option<Box<Timeli
             .filter_map(|at| Some((at, *positions.get(&(at.stack, at.state))?)))
     };
     let buckets = shown().map(|(sample, _)| sample.time).max()? / recorded + 1;
-    let width = recorded.saturating_mul(buckets.div_ceil(MOST_BUCKETS));
+    let width = recorded.saturating_mul(buckets.div_ceil(MAX_BUCKETS));
     let mut by_task = vec![0; evidence.tasks.len()];
     shown().for_each(|(sample, _)| by_task[sample.task as usize] += sample.weight);
     let mut tasks: Vec<_> = (0..by_task.len()).filter(|&task| by_task[task] > 0).collect();

@@ -23,7 +23,7 @@ use crate::report::{self, Format};
 
 const ROWS_AFTER_RECORDING: usize = 5;
 /// Reading more would hold up a job that has its nodes to itself.
-const MOST_SUMMARISED_RANKS: u32 = 64;
+const MAX_SUMMARISED_RANKS: u32 = 64;
 
 pub fn run(args: RunArgs, console: &Console) -> Result<u8> {
     let sampler = match args.sampler {
@@ -130,7 +130,7 @@ fn show_ending(
     let is_view = matches!(ending, Ending::View { .. });
     let is_whole = is_job
         && is_view
-        && outcome.ranks <= Some(MOST_SUMMARISED_RANKS)
+        && outcome.ranks <= Some(MAX_SUMMARISED_RANKS)
         && outcome.await_whole_job();
     let shown = if is_whole { &outcome.top } else { part };
     request.inputs.push(shown.to_owned());

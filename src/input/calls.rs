@@ -34,7 +34,7 @@ pub fn write(counts: &ExactCounts, out: impl Write) -> io::Result<()> {
     out.into_inner()?.try_finish()
 }
 
-/// The manifest has so many `objects`.
+/// The manifest has this many `objects`.
 pub(super) fn read(bytes: &[u8], objects: usize) -> Result<ExactCounts, InputError> {
     let mut counts = ExactCounts::default();
     for (index, line) in bytes.split(|&byte| byte == b'\n').enumerate() {

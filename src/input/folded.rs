@@ -10,16 +10,16 @@ use crate::model::{
 };
 
 const WHAT: &str = "this file of folded stacks";
-const LEAST_SEEN: usize = 4096;
+const MIN_SEEN: usize = 4096;
 /// These are the events of a file with two counts.
 pub const SIDES: [&str; 2] = ["before", "after"];
 
 /// A deep stack's line may be longer than all that it is given.
 pub fn recognise(bytes: &[u8]) -> bool {
-    let start = decode(&bytes[..bytes.len().min(16 * LEAST_SEEN)]);
+    let start = decode(&bytes[..bytes.len().min(16 * MIN_SEEN)]);
     let first = stack_lines(&start).next().map(|(_, line)| line);
     let is_cut_off =
-        |line: &str| bytes.len() >= LEAST_SEEN && start.ends_with(line) && line.contains(';');
+        |line: &str| bytes.len() >= MIN_SEEN && start.ends_with(line) && line.contains(';');
     !start.starts_with("#!")
         && !start.contains('\0')
         && first.is_some_and(|line| {

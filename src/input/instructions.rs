@@ -39,9 +39,9 @@ pub fn write(
     out.into_inner()?.try_finish()
 }
 
-/// The manifest has so many `objects`.
+/// The manifest has this many `objects`.
 pub(super) fn read(bytes: &[u8], objects: usize) -> Result<InstructionCounts, InputError> {
-    let (mut counts, mut room) = (InstructionCounts::default(), MOST_BYTES);
+    let (mut counts, mut room) = (InstructionCounts::default(), MAX_BYTES);
     for (index, line) in bytes.split(|&byte| byte == b'\n').enumerate() {
         add_line(&mut counts, line, objects, &mut room).ok_or_else(|| {
             InputError::Damaged(
@@ -54,7 +54,7 @@ pub(super) fn read(bytes: &[u8], objects: usize) -> Result<InstructionCounts, In
 }
 
 /// No program runs more code than this, and each byte of a block is decoded.
-const MOST_BYTES: u32 = 1 << 30;
+const MAX_BYTES: u32 = 1 << 30;
 
 fn add_line(
     counts: &mut InstructionCounts,

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::without_number;
 use crate::model::Finding;
 
-const MOST_BYTES: u64 = 256 << 20;
+const MAX_BYTES: u64 = 256 << 20;
 /// File times come from a clock that lags by up to a tick.
 const TICK: Duration = Duration::from_millis(30);
 
@@ -55,7 +55,7 @@ pub fn read(
         opened => opened.map_err(unreadable)?,
     };
     let found = file.metadata().map_err(unreadable)?;
-    if !found.is_file() || found.len() > MOST_BYTES {
+    if !found.is_file() || found.len() > MAX_BYTES {
         return Err(distrusted("it is no regular file, or is over the limit of 256 MiB"));
     }
     if found.len() <= from {
@@ -72,6 +72,6 @@ pub fn read(
     }
     let mut text = Vec::new();
     file.seek(SeekFrom::Start(from)).map_err(unreadable)?;
-    file.take(MOST_BYTES).read_to_end(&mut text).map_err(unreadable)?;
+    file.take(MAX_BYTES).read_to_end(&mut text).map_err(unreadable)?;
     Ok(text)
 }

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::input::{self, Context, Input, InputKind, Reader, folder};
 
 /// With more inputs than this, each is closed between looking at it and reading it.
-const MOST_KEPT_OPEN: usize = 4;
+const MAX_KEPT_OPEN: usize = 4;
 
 pub struct DataFile {
     pub path: PathBuf,
@@ -107,7 +107,7 @@ impl Sorter<'_, '_> {
     fn add_data(&mut self, path: &Path, reader: Reader, bytes: Bytes) {
         // A pipe cannot be opened again.
         let keep =
-            self.found.data.len() < MOST_KEPT_OPEN || path == Path::new("-") || !path.is_file();
+            self.found.data.len() < MAX_KEPT_OPEN || path == Path::new("-") || !path.is_file();
         self.found.data.push(DataFile {
             path: path.to_owned(),
             reader: Some(reader),

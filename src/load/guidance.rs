@@ -12,7 +12,7 @@ use crate::input::gperftools_summary;
 use crate::paths::{file_name, with_folder};
 
 /// How many files are listed beside an empty one.
-const MOST_SIBLINGS: usize = 20;
+const MAX_SIBLINGS: usize = 20;
 
 pub fn nothing_given(default: &Path) -> Error {
     let perf = Path::new("perf.data").is_file().then(|| "For perf's: soprof perf.data".into());
@@ -171,5 +171,5 @@ pub fn siblings(path: &Path) -> Vec<String> {
         }
         None => format!("{} (empty)", file.display()),
     };
-    files.into_iter().map(describe).take(MOST_SIBLINGS).collect()
+    files.into_iter().map(describe).take(MAX_SIBLINGS).collect()
 }

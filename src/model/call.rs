@@ -79,14 +79,14 @@ struct StoredCall {
 }
 
 /// Keeps a real caller that is charged nothing from being read back as a possible one.
-const LEAST_STORED_WEIGHT: f64 = 1e-9;
+const MIN_STORED_WEIGHT: f64 = 1e-9;
 
 impl From<Call> for StoredCall {
     fn from(call: Call) -> Self {
         let weight = match call.role {
             CallRole::Possible => 0.0,
             _ if call.is_recursive() => call.weight,
-            _ => call.weight.max(LEAST_STORED_WEIGHT),
+            _ => call.weight.max(MIN_STORED_WEIGHT),
         };
         let Call { caller, callee, origin, count, samples, line, .. } = call;
         Self { caller, callee, origin, count, samples, weight: Some(weight), line }

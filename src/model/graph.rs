@@ -19,7 +19,7 @@ impl CallIndex {
         Self::new(profile.functions.len(), &profile.calls, |call| Some(call.callee))
     }
 
-    /// Files each of `all` under the one of so many `functions` that `key` gives, if any.
+    /// Files each of `all` under the one of this many `functions` that `key` gives, if any.
     pub fn new<C>(functions: usize, all: &[C], key: impl Fn(&C) -> Option<FunctionId>) -> Self {
         let mut starts = vec![0; functions + 1];
         for id in all.iter().filter_map(&key) {

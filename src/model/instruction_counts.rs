@@ -20,7 +20,7 @@ pub struct CodeCounter<P = ObjectAddress> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum CodeEvent {
-    /// The instructions in so many bytes have run. The counts of blocks that overlap add up.
+    /// The instructions in this many bytes have run. The counts of blocks that overlap add up.
     Block(u32),
     /// The conditional branch was not taken.
     NotTaken,

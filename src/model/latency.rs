@@ -10,7 +10,7 @@ use super::{Frame, FunctionId, ObjectAddress};
 
 /// A histogram has 64 buckets for each power of two, so one is at most 1.6% wide.
 pub const HISTOGRAM_BITS: u32 = 6;
-/// A function keeps so many of its slowest calls.
+/// A function keeps this many of its slowest calls.
 pub const SLOWEST_CALLS: usize = 10;
 /// Samples are matched only with calls that take at least this long.
 pub const SLOW_MICROSECONDS: u32 = 10;
@@ -224,7 +224,7 @@ impl<F> Latency<F> {
         self.slowest.truncate(SLOWEST_CALLS);
     }
 
-    /// Returns the duration that so many calls in a thousand do not exceed.
+    /// Returns the duration that this many calls in a thousand do not exceed.
     pub fn percentile(&self, thousandths: u128) -> Option<f64> {
         let mut left = (u128::from(self.calls) * thousandths).div_ceil(1000);
         let bucket = self.histogram.iter().find(|bucket| {

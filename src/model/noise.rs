@@ -12,7 +12,7 @@ pub struct Measured<'m> {
 }
 
 impl<'m> Measured<'m> {
-    /// Splits the figures of all runs, of which the first so many are the `old` side's.
+    /// Splits the figures of all runs, of which the first this many are the `old` side's.
     pub fn sides(amounts: &'m [f64], periods: &'m [f64], old: usize) -> [Self; 2] {
         [0..old, old..amounts.len()]
             .map(|runs| Self { amounts: &amounts[runs.clone()], periods: &periods[runs] })
@@ -51,7 +51,7 @@ pub fn noise([old, new]: [Measured; 2]) -> f64 {
         .max(t_quantile(freedom) * (variance * (old.runs().recip() + new.runs().recip())).sqrt())
 }
 
-/// Returns the 99.5% quantile of Student's distribution with so many degrees of `freedom`.
+/// Returns the 99.5% quantile of Student's distribution with this many degrees of `freedom`.
 fn t_quantile(freedom: usize) -> f64 {
     const FIRST: [f64; 8] = [63.657, 9.925, 5.841, 4.604, 4.032, 3.707, 3.499, 3.355];
     // This is the Cornish-Fisher expansion, which is close enough after those.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-const MOST_CONSTRUCTORS: usize = 5;
+const MAX_CONSTRUCTORS: usize = 5;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Startup {
@@ -96,7 +96,7 @@ impl ObjectStartup {
 
     pub fn keep_slowest(&mut self) {
         self.constructors.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
-        self.constructors.truncate(MOST_CONSTRUCTORS);
+        self.constructors.truncate(MAX_CONSTRUCTORS);
     }
 }
 

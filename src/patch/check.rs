@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::counters::FIRST_COUNTER;
-use super::timers::MOST_TIMERS;
+use super::timers::MAX_TIMERS;
 use super::{Options, Plan, Timing};
 use crate::bytes::Bytes;
 use crate::elf::{Architecture, Binary, Finder, Store};
@@ -25,7 +25,7 @@ fn check_plan(
     let bytes = store.hold(Bytes::read(content, |_| true).ok()?);
     let binary = Binary::new(Path::new("libx.so"), bytes, &finder).ok()?;
     let exports = binary.file.dynamic.exports().map(|(_, address)| address);
-    let timing = Timing { timed: exports.zip(0..MOST_TIMERS).collect(), ..Timing::default() };
+    let timing = Timing { timed: exports.zip(0..MAX_TIMERS).collect(), ..Timing::default() };
     let is_x86 = Architecture::of(&binary.file) == Some(Architecture::X86_64);
     let options = Options {
         counts_calls: counts_calls || !is_x86,

@@ -68,7 +68,7 @@ pub enum CounterKind {
 #[derive(Clone, Copy)]
 pub struct Probe {
     pub address: u32,
-    /// The instructions in so many bytes from `address` on run once for each count.
+    /// The instructions in this many bytes from `address` on run once for each count.
     pub bytes: u32,
     /// If this is not 0, the conditional branch of this length before `address` was not taken.
     pub branch_bytes: u8,

@@ -10,7 +10,7 @@ use crate::elf::Target;
 use crate::elf::{Binary, CodeKind, Isa, Relocation};
 use crate::model::Skip;
 
-pub const MOST_TABLE_ENTRIES: usize = 1 << 16;
+pub const MAX_TABLE_ENTRIES: usize = 1 << 16;
 /// A branch to an address further from the entry cannot concern its patch.
 pub const NEAR_ENTRY: u64 = 24;
 
@@ -245,7 +245,7 @@ impl<'b, 'a> Survey<'b, 'a> {
     /// A table has no stated length, so it is read for as long as it makes sense.
     fn table_targets(&self, index: usize, table: u64) -> impl Iterator<Item = u64> {
         let entries = self.binary.file.bytes_from(table).unwrap_or_default().as_chunks().0;
-        let targets = entries.iter().take(MOST_TABLE_ENTRIES);
+        let targets = entries.iter().take(MAX_TABLE_ENTRIES);
         let targets =
             targets.map(move |&at| table.wrapping_add_signed(i32::from_le_bytes(at).into()));
         targets.take_while(move |&target| {

@@ -5,13 +5,13 @@
 
 use super::counters::FIRST_COUNTER;
 
-/// So many functions can be timed at once.
-pub const MOST_TIMERS: u32 = 64;
+/// This many functions can be timed at once.
+pub const MAX_TIMERS: u32 = 64;
 pub const SLOWEST_CALLS: u32 = crate::model::SLOWEST_CALLS as u32;
 /// So much of the stack is copied for each of the slowest calls.
 pub const STACK_COPY_BYTES: u32 = 16 << 10;
-/// The stubs of an object can learn so many targets of tail calls.
-pub const MOST_TARGETS: u32 = 256;
+/// The stubs of an object can learn this many targets of tail calls.
+pub const MAX_TARGETS: u32 = 256;
 
 /// The offsets of the header's words.
 pub mod header {
@@ -30,7 +30,7 @@ pub mod header {
     pub const MARK: u32 = START + 40;
     pub const STACK_START: u32 = START + 48;
     pub const STACK_END: u32 = START + 56;
-    /// A call is logged if it takes at least so many ticks.
+    /// A call is logged if it takes at least this many ticks.
     pub const SLOW_TICKS: u32 = START + 64;
 }
 
@@ -62,7 +62,7 @@ pub const SHADOW_STACK_BYTES: u32 = 1024 * call::BYTES;
 pub const LOG: u32 = header::START + SHADOW_STACK_BYTES;
 pub const LOG_ENTRIES: u32 = 8192;
 pub const TIMERS: u32 = LOG + 16 * LOG_ENTRIES;
-pub const TIMERS_END: u32 = TIMERS + MOST_TIMERS * timer::BYTES;
+pub const TIMERS_END: u32 = TIMERS + MAX_TIMERS * timer::BYTES;
 
 /// The offsets of a timer's fields. All durations are in ticks.
 pub mod timer {

@@ -11,7 +11,7 @@ use crate::elf::Target;
 use crate::model::Argument;
 
 /// A web of tail calls is followed ahead of time only up to this size.
-const MOST_FUNCTIONS: usize = 512;
+const MAX_FUNCTIONS: usize = 512;
 
 /// What all timing probes of a run have in common.
 #[derive(Clone, Copy, Default)]
@@ -45,7 +45,7 @@ impl Survey<'_, '_> {
         let mut pending = Vec::from_iter(probed.keys().copied());
         while let Some(function) = pending.pop() {
             for next in self.successors(function) {
-                if probed.len() < MOST_FUNCTIONS && !probed.contains_key(&next) {
+                if probed.len() < MAX_FUNCTIONS && !probed.contains_key(&next) {
                     probed.insert(next, None);
                     pending.push(next);
                 }

@@ -14,10 +14,10 @@ use crate::escape::printable;
 use crate::model::{CallsChange, Change, CostlyLine, CountMark, Diff, Presence, Runs, TotalChange};
 use crate::paths::base_name;
 
-/// Even within noise, so many of the largest changes are shown.
-const LEAST_ROWS: usize = 3;
+/// Even within noise, this many of the largest changes are shown.
+const MIN_ROWS: usize = 3;
 const LONGEST_NAME: usize = 80;
-const MOST_ROWS: usize = 40;
+const MAX_ROWS: usize = 40;
 /// One change in self time moves the totals of all its callers, and the calls of all its callees. So
 /// each of those kinds gets one row in this many.
 const ROWS_PER_CONSEQUENCE: usize = 8;
@@ -52,7 +52,7 @@ pub fn write(
         lines.iter().try_for_each(|line| out.line(line))?;
     }
     let (rows, folded) = if is_for_person {
-        changed_rows(diff, MOST_ROWS)
+        changed_rows(diff, MAX_ROWS)
     } else {
         (diff.functions.iter().collect(), 0)
     };
@@ -137,7 +137,8 @@ pub fn write_json(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
     }
 }
 
-/// Returns the rows that changed, with at `most` so many for their self time, and the number of the others.
+/// Returns the rows that changed, of which at `most` this many are there for their self time, and the
+/// number of the others.
 pub fn changed_rows(diff: &Diff, most: usize) -> (Vec<&Change>, usize) {
     let mut room = [most, most / ROWS_PER_CONSEQUENCE, most / ROWS_PER_CONSEQUENCE];
     let kind = |row: &Change| {
@@ -155,7 +156,7 @@ pub fn changed_rows(diff: &Diff, most: usize) -> (Vec<&Change>, usize) {
             room[kind] -= 1;
             true
         }
-        _ => position < LEAST_ROWS && row.self_change_seconds != 0.0,
+        _ => position < MIN_ROWS && row.self_change_seconds != 0.0,
     });
     let rows = Vec::from_iter(ranked.into_iter().map(|(_, row)| row));
     let others = diff.functions.len() - rows.len();

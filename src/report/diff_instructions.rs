@@ -7,9 +7,9 @@ use crate::english::count;
 use crate::escape::printable;
 use crate::model::{Growth, InstructionsChange};
 
-/// A person gets at most so many functions, and so many lines of each.
-const MOST_FUNCTIONS: usize = 10;
-const MOST_LINES: usize = 3;
+/// A person gets at most this many functions, and this many lines of each.
+const MAX_FUNCTIONS: usize = 10;
+const MAX_LINES: usize = 3;
 
 /// A function, or one of the lines of the function above it.
 pub struct Row {
@@ -37,7 +37,7 @@ pub fn total(change: &InstructionsChange) -> String {
 /// Also returns a sentence on the functions that are left out.
 pub fn rows(change: &InstructionsChange, is_for_person: bool) -> (Vec<Row>, Option<String>) {
     let [functions, lines] =
-        if is_for_person { [MOST_FUNCTIONS, MOST_LINES] } else { [usize::MAX; 2] };
+        if is_for_person { [MAX_FUNCTIONS, MAX_LINES] } else { [usize::MAX; 2] };
     let mut rows = Vec::new();
     for function in change.functions.iter().take(functions) {
         rows.push(Row {

@@ -12,7 +12,7 @@ use crate::model::{
     Diff, FunctionKind, Growth, InstructionsChange, Measured, Profile, TotalChange, noise,
 };
 
-const MOST_ROWS: usize = 500;
+const MAX_ROWS: usize = 500;
 const STYLE: &str = include_str!("html/diff.css");
 
 /// `sides` are the old and the new runs, narrowed as `diff` is.
@@ -45,7 +45,7 @@ pub fn write_page(diff: &Diff, sides: [&[Profile]; 2], out: &mut dyn Write) -> i
         );
     }
     page += "<table><tr><th>Old self<th>New self<th>Change in self<th>Change in total<th>Calls<th>Change in calls<th>Function\n";
-    let (rows, folded) = diff::changed_rows(diff, MOST_ROWS);
+    let (rows, folded) = diff::changed_rows(diff, MAX_ROWS);
     let scale = Scale::of_diff(diff);
     for row in rows {
         let change = |seconds: f64, is_noise| {

@@ -7,11 +7,11 @@ use super::{Style, how_totals_are_known, omission, shorten, title};
 use crate::escape::printable;
 use crate::model::{CountMark, Profile};
 
-const MOST_NODES: usize = 80;
+const MAX_NODES: usize = 80;
 const LONGEST_LABEL: usize = 100;
 
 pub fn write(profile: &Profile, style: Style, out: &mut dyn Write) -> io::Result<()> {
-    let graph = HotGraph::new(profile, style.graph_nodes.unwrap_or(MOST_NODES));
+    let graph = HotGraph::new(profile, style.graph_nodes.unwrap_or(MAX_NODES));
     let caption = [shorten(&title(profile), LONGEST_LABEL), how_totals_are_known(profile).into()];
     let caption = caption.into_iter().chain(omission(profile)).chain(graph.remark.clone());
     let mut out = BufWriter::new(out);

@@ -16,7 +16,7 @@ const ROW: usize = 18;
 const CHARACTER: f64 = 7.25;
 /// A box narrower than this could not be seen.
 const NARROWEST: f64 = 0.5;
-const MOST_BYTES: usize = 950_000;
+const MAX_BYTES: usize = 950_000;
 const LONGEST_NAME: usize = 200;
 
 #[derive(Clone)]
@@ -80,7 +80,7 @@ impl Picture<'_> {
             let mut folded = flame_tree::fold(boxes, least);
             folded.retain(|flame| flame.samples as f64 * scale >= NARROWEST);
             let svg = self.draw_folded(&folded, all, scale)?;
-            if svg.len() <= MOST_BYTES || least > all / 20 {
+            if svg.len() <= MAX_BYTES || least > all / 20 {
                 return Ok(svg);
             }
             least += least.div_ceil(2);

@@ -7,7 +7,7 @@ use crate::model::{Function, FunctionId, FunctionKind, Origin, Profile};
 
 /// In a trimmed graph, a call with less than this percentage is drawn only if it is its callee's
 /// heaviest.
-const LEAST_EDGE_PERCENT: f64 = 0.5;
+const MIN_EDGE_PERCENT: f64 = 0.5;
 
 pub struct Edge {
     pub caller: FunctionId,
@@ -52,7 +52,7 @@ impl<'p> HotGraph<'p> {
                 let is_heaviest = edge.caller != edge.callee
                     && !std::mem::replace(&mut has_caller[edge.callee], true);
                 let is_kept =
-                    is_heaviest || spare > 0 && profile.percent(edge.samples) >= LEAST_EDGE_PERCENT;
+                    is_heaviest || spare > 0 && profile.percent(edge.samples) >= MIN_EDGE_PERCENT;
                 spare -= usize::from(is_kept && !is_heaviest);
                 is_kept
             });

@@ -7,8 +7,8 @@ use crate::escape::printable;
 use crate::model::{Object, ObjectStartup, Profile, StartupChange, StartupPart, StartupTotals};
 use crate::paths::base_name;
 
-const MOST_CONSTRUCTORS: usize = 5;
-const MOST_CHANGES: usize = 5;
+const MAX_CONSTRUCTORS: usize = 5;
+const MAX_CHANGES: usize = 5;
 /// A constructor is listed if it has one part in this many of all the time.
 const PARTS_FOR_A_CONSTRUCTOR: f64 = 100.0;
 const UNKNOWN: &str = "?";
@@ -94,7 +94,7 @@ pub fn constructors(profile: &Profile) -> Table {
     all.sort_by(|a, b| b.1.seconds.total_cmp(&a.1.seconds));
     let slowest = all
         .into_iter()
-        .take(MOST_CONSTRUCTORS)
+        .take(MAX_CONSTRUCTORS)
         .filter(|(_, constructor)| constructor.seconds >= least);
     let rows = slowest.map(|(object, constructor)| {
         let place = || format!("{}+{:#x}", base_name(&object.path), constructor.address);
@@ -117,7 +117,7 @@ pub fn changes(change: &StartupChange) -> Vec<String> {
     };
     let parts = [&change.before_main, &change.dlopen]
         .into_iter()
-        .chain(change.objects.iter().take(MOST_CHANGES));
+        .chain(change.objects.iter().take(MAX_CHANGES));
     [format!("{:>10} {:>10} {:>10}  Start-up", "old", "new", "change")]
         .into_iter()
         .chain(parts.map(line))

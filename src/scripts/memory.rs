@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use crate::elf::Architecture;
 
-/// One stack may take so many reads, and so many bytes. That ends any walk, whatever the memory holds.
-const MOST_READS: u32 = 200_000;
-const MOST_BYTES: usize = 16 << 20;
+/// One stack may take this many reads, and this many bytes. That ends any walk, whatever the memory holds.
+const MAX_READS: u32 = 200_000;
+const MAX_BYTES: usize = 16 << 20;
 const LONGEST_TEXT: usize = 4096;
 
 pub trait Memory {
@@ -48,7 +48,7 @@ pub(super) struct Reader<'m> {
 
 impl<'m> Reader<'m> {
     pub fn new(memory: &'m mut dyn Memory) -> Self {
-        Self { memory, reads_left: MOST_READS, bytes_left: MOST_BYTES }
+        Self { memory, reads_left: MAX_READS, bytes_left: MAX_BYTES }
     }
 
     /// Once this holds, every read fails, so a missing value says nothing.

@@ -21,7 +21,7 @@ pub use join::{NativeFrame, NativeStack, join};
 pub use memory::{Memory, Thread};
 
 /// A stack with more frames than this is not read.
-const MOST_FRAMES: usize = 4096;
+const MAX_FRAMES: usize = 4096;
 
 /// What one interpreter was running in one thread.
 #[derive(Debug, PartialEq)]

@@ -19,7 +19,7 @@ use crate::model::{
     Startup, State, Task,
 };
 
-const MOST_CUT_PLACES: usize = 100;
+const MAX_CUT_PLACES: usize = 100;
 
 #[derive(Clone, Copy)]
 struct UnwoundStack {
@@ -220,7 +220,7 @@ impl<'a, F: MappedFiles<'a>> Collector<F> {
         let place = |(&(object, address), &samples)| CutPlace { object, address, samples };
         let mut places: Vec<_> = self.cut_places.iter().map(place).collect();
         places.sort_unstable_by_key(|place| (Reverse(place.samples), place.object, place.address));
-        places.truncate(MOST_CUT_PLACES);
+        places.truncate(MAX_CUT_PLACES);
         places
     }
 

@@ -25,7 +25,7 @@ pub struct Event {
 pub enum EventKind {
     Sample(Box<Snapshot>),
     Chain(Chain),
-    /// The thread has waited for so many more ticks where it was last seen waiting.
+    /// The thread has waited for this many more ticks where it was last seen waiting.
     StillWaiting(u64),
     Map(MappedCode),
     Unmap(Range<u64>),
@@ -71,7 +71,7 @@ pub enum EventKind {
     Lost(u64),
     /// The kernel skips samples for a while, because they come too fast.
     Throttled,
-    /// Threads ran for only about so many microseconds at a time.
+    /// Threads ran for only about this many microseconds at a time.
     ShortBursts(u32),
 }
 

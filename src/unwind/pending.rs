@@ -8,7 +8,7 @@ use super::events::ThreadCalls;
 use crate::model::{Sample, rounded_microseconds};
 
 /// With more samples than this in a call that has not ended, its duration so far must do for them.
-const MOST_SAMPLES: usize = 1 << 16;
+const MAX_SAMPLES: usize = 1 << 16;
 
 #[derive(Default)]
 pub struct Pending(FxHashMap<u32, Thread>);
@@ -56,7 +56,7 @@ impl Pending {
             ended.into_iter().for_each(|call| self.add_call(tid, call));
             let Some((thread, start)) = self.0.get_mut(&tid).zip(open_since) else { continue };
             match thread.samples.len() {
-                ..MOST_SAMPLES => thread.open_since = Some(start),
+                ..MAX_SAMPLES => thread.open_since = Some(start),
                 _ => self.add_call(tid, start.min(until)..until),
             }
         }
@@ -137,7 +137,7 @@ mod tests {
     #[test]
     fn a_call_without_an_end_does_not_hold_samples_for_ever() {
         let mut pending = Pending::default();
-        (0..MOST_SAMPLES as u64).for_each(|time| pending.add(1, time * MS, sample(1)));
-        assert_eq!(settle(&mut pending, 70_000, &[], Some(0)), [(1, 70_000); MOST_SAMPLES]);
+        (0..MAX_SAMPLES as u64).for_each(|time| pending.add(1, time * MS, sample(1)));
+        assert_eq!(settle(&mut pending, 70_000, &[], Some(0)), [(1, 70_000); MAX_SAMPLES]);
     }
 }

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 
 use crate::elf::Binary;
 
-const MOST_INSTRUCTIONS: usize = 50_000;
+const MAX_INSTRUCTIONS: usize = 50_000;
 /// The registers are in the order of their numbers in DWARF.
 const REGISTERS: [Register; 16] = {
     use Register::*;
@@ -69,7 +69,7 @@ impl Effects {
         let mut came_from = FxHashMap::default();
         let mut pending = VecDeque::from([(start, None::<Instruction>)]);
         while let Some((address, previous)) = pending.pop_front() {
-            if came_from.len() > MOST_INSTRUCTIONS {
+            if came_from.len() > MAX_INSTRUCTIONS {
                 return None;
             }
             if came_from.contains_key(&address) || !is_inside(address) {

@@ -8,7 +8,7 @@ use crate::model::{Frame, Sample, SampleKey, StackTree};
 
 const FIRST_BUCKET_MILLISECONDS: u32 = 10;
 /// With more counters than this, time buckets are widened.
-const MOST_COUNTERS: usize = 1 << 19;
+const MAX_COUNTERS: usize = 1 << 19;
 
 pub struct Tally {
     pub stacks: StackTree<Frame>,
@@ -23,7 +23,7 @@ impl Default for Tally {
             stacks: StackTree::default(),
             bucket_milliseconds: FIRST_BUCKET_MILLISECONDS,
             counters: FxHashMap::default(),
-            most_counters: MOST_COUNTERS,
+            most_counters: MAX_COUNTERS,
         }
     }
 }

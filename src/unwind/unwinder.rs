@@ -21,7 +21,7 @@ use crate::scripts::NativeFrame;
 
 /// A program's entry code has no caller, and often no unwind data to say so.
 const ENTRY_CODE_BYTES: u64 = 128;
-const MOST_EXPRESSION_STEPS: u32 = 100;
+const MAX_EXPRESSION_STEPS: u32 = 100;
 
 /// One frame's registers, and the stack that they point into.
 #[derive(Clone)]
@@ -408,7 +408,7 @@ fn caller<'s>(callee: &Cursor<'s>, rules: &Rules, binary: &Binary) -> Option<Cur
 fn evaluate(cursor: &Cursor, expression: Expression<impl Reader>, cfa: Option<u64>) -> Option<u64> {
     let encoding = Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 1 };
     let mut evaluation = expression.evaluation(encoding);
-    evaluation.set_max_iterations(MOST_EXPRESSION_STEPS);
+    evaluation.set_max_iterations(MAX_EXPRESSION_STEPS);
     if let Some(cfa) = cfa {
         evaluation.set_initial_value(cfa);
     }

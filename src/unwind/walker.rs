@@ -10,7 +10,7 @@ use crate::elf::Architecture;
 use crate::model::{Frame, NamedPlace, RecordedObject};
 use crate::scripts::{NativeFrame, NativeStack, join};
 
-const MOST_FRAMES: usize = 4096;
+const MAX_FRAMES: usize = 4096;
 
 pub struct Walker<'w, F> {
     files: &'w mut F,
@@ -120,7 +120,7 @@ impl<'w, 'a, F: MappedFiles<'a>> Walker<'w, F> {
         }
         let (mut has_gap, mut lacks_frame) = (false, false);
         let is_exact = chain.origin == ChainOrigin::BranchRecords;
-        for (depth, &address) in chain.addresses.iter().enumerate().take(MOST_FRAMES) {
+        for (depth, &address) in chain.addresses.iter().enumerate().take(MAX_FRAMES) {
             // Readers step back from a return address into its call, and so they do from this.
             let pc = address.wrapping_add(u64::from(is_exact && depth > 0));
             if depth > 0 && !is_exact && !self.can_return_to(pc) {
@@ -284,7 +284,7 @@ impl<'w, 'a, F: MappedFiles<'a>> Walker<'w, F> {
         let mut follows_signal = false;
         // The frames beyond this number were worked out from the code, and are not confirmed yet.
         let mut certain = None;
-        while self.frames.len() < MOST_FRAMES {
+        while self.frames.len() < MAX_FRAMES {
             if cursor.is_interrupted && !self.unwind_stubs(&mut cursor) {
                 break;
             }

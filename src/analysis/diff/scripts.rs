@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use crate::model::{CostlyLine, CostlyLines, Line, Profile, Runs};
 
-const MOST_LINES: usize = 5;
+const MAX_LINES: usize = 5;
 
 pub fn compare(profiles: &[Profile], runs: Runs) -> Option<CostlyLines> {
     let (old, new) = profiles.split_at(runs.old);
@@ -27,5 +27,5 @@ fn costliest(side: &[Profile]) -> Vec<CostlyLine> {
         let (file, line) = place.clone().unzip();
         CostlyLine { name: name.clone(), file, line, total_seconds }
     };
-    means.into_iter().take(MOST_LINES).map(costly).collect()
+    means.into_iter().take(MAX_LINES).map(costly).collect()
 }

@@ -10,11 +10,11 @@ use crate::english::percent;
 use crate::model::{Finding, FunctionKind, PltCost, Source};
 use crate::paths::base_name;
 
-const LEAST_PERCENT: f64 = 3.0;
+const MIN_PERCENT: f64 = 3.0;
 /// With fewer, chance could make up that share.
-const LEAST_SAMPLES: u64 = 15;
+const MIN_SAMPLES: u64 = 15;
 /// A call through the PLT takes up to a nanosecond more, so this many a second can have that share.
-const LEAST_CALLS_A_SECOND: f64 = 30e6;
+const MIN_CALLS_A_SECOND: f64 = 30e6;
 const TLS_LOOKUP: &str = "__tls_get_addr";
 
 pub fn findings(evidence: &Evidence, own: &[u64], objects: &[Located]) -> Vec<Finding> {
@@ -39,7 +39,7 @@ fn largest(evidence: &Evidence, by_object: &BTreeMap<usize, u64>) -> Option<(usi
     let share = percent(samples as f64, evidence.header.total_samples as f64);
     let taken =
         evidence.header.recorded_samples.map_or(samples, |all| (all as f64 * share / 100.0) as u64);
-    (share >= LEAST_PERCENT && taken >= LEAST_SAMPLES).then_some((object, share))
+    (share >= MIN_PERCENT && taken >= MIN_SAMPLES).then_some((object, share))
 }
 
 fn can_be_rebuilt(evidence: &Evidence, object: usize) -> bool {
@@ -96,7 +96,7 @@ fn counted_calls(evidence: &Evidence, objects: &[Located]) -> Option<(usize, Plt
     let (object, calls) =
         by_object.into_iter().filter(|at| can_be_rebuilt(evidence, at.0)).max_by_key(|at| at.1)?;
     let (samples, seconds) = (evidence.header.total_samples, evidence.header.cpu_seconds?);
-    (calls as f64 >= LEAST_CALLS_A_SECOND * seconds && samples >= LEAST_SAMPLES)
+    (calls as f64 >= MIN_CALLS_A_SECOND * seconds && samples >= MIN_SAMPLES)
         .then_some((object, PltCost::Counted { calls }))
 }
 

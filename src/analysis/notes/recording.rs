@@ -17,10 +17,10 @@ use crate::paths::{base_name, with_folder};
 
 const FEW_SAMPLES: u64 = 100;
 /// Below this, the start of the process and the clock's ticks explain any missing time.
-const LEAST_MISSING_SECONDS: f64 = 0.1;
+const MIN_MISSING_SECONDS: f64 = 0.1;
 /// Above this, taking one sample can last until the next is due, which is then skipped.
 const HIGHEST_STEADY_FREQUENCY: u64 = 10_000;
-const LEAST_UNPLACED_PERCENT: f64 = 1.0;
+const MIN_UNPLACED_PERCENT: f64 = 1.0;
 const THREAD_STARTERS: [&str; 6] = [
     "pthread_create",
     "thrd_create",
@@ -193,7 +193,7 @@ impl<'a> Facts<'_, 'a> {
             Some(display::of_code(binary, binary.code_map().at(rows[id].address?)?))
         };
         let names = Examples::of(ids.iter().map(|id| name(id).unwrap_or_default()));
-        (percent(share.samples as f64, share.total as f64) >= LEAST_UNPLACED_PERCENT)
+        (percent(share.samples as f64, share.total as f64) >= MIN_UNPLACED_PERCENT)
             .then_some((Finding::UnplacedTime { names, share }, ids))
     }
 
@@ -213,11 +213,11 @@ impl<'a> Facts<'_, 'a> {
         let sampled_seconds = header.total_samples as f64 * header.seconds_per_sample;
         let missing = cpu.total() - sampled_seconds;
         match self.recording.scope {
-            Scope::Library(_) if missing > sampled_seconds.max(LEAST_MISSING_SECONDS) => {
+            Scope::Library(_) if missing > sampled_seconds.max(MIN_MISSING_SECONDS) => {
                 Some(Finding::TimeOutsideLibrary { sampled_seconds, cpu, command: self.command() })
             }
             Scope::UserSpace
-                if cpu.system > (0.05 * cpu.total()).max(LEAST_MISSING_SECONDS / 2.0) =>
+                if cpu.system > (0.05 * cpu.total()).max(MIN_MISSING_SECONDS / 2.0) =>
             {
                 Some(Finding::KernelNotSampled { cpu })
             }
@@ -237,7 +237,7 @@ impl<'a> Facts<'_, 'a> {
         let running = self.recording.samples.list.iter().filter(|at| at.state == State::Running);
         let sampled_seconds = running.map(|at| at.weight as f64).sum::<f64>() * seconds_per_sample;
         let missing = cpu_seconds - sampled_seconds - lost_samples as f64 * seconds_per_sample;
-        let least = (LEAST_MISSING_SECONDS / 2.0).max(2.0 * seconds_per_sample);
+        let least = (MIN_MISSING_SECONDS / 2.0).max(2.0 * seconds_per_sample);
         if missing <= (tolerance * cpu_seconds).max(least) {
             return None;
         }

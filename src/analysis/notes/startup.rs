@@ -7,9 +7,9 @@ use crate::elf::is_system_path;
 use crate::model::{Finding, ObjectStartup, Recording, Saving, Startup};
 use crate::paths::file_name;
 
-const LEAST_PART: f64 = 0.05;
-const LEAST_SECONDS: f64 = 0.0003;
-/// Looking a symbol up takes at least as long as so many relative relocations.
+const MIN_PART: f64 = 0.05;
+const MIN_SECONDS: f64 = 0.0003;
+/// Looking a symbol up takes at least as long as this many relative relocations.
 const RELATIVE_PER_LOOKUP: u64 = 10;
 /// ld.so tries up to twenty subfolders of each folder, so fewer misses are no sign of a long path.
 const USUAL_MISSES: u64 = 100;
@@ -19,7 +19,7 @@ type Cost = Option<(u64, f64)>;
 
 pub fn advice(recording: &Recording, objects: &[Located]) -> Vec<Finding> {
     let Some(startup) = &recording.startup else { return Vec::new() };
-    let least = LEAST_SECONDS.max(LEAST_PART * startup.totals.seconds());
+    let least = MIN_SECONDS.max(MIN_PART * startup.totals.seconds());
     let savings = |saving: &dyn Fn(u32, &ObjectStartup) -> Cost| {
         let of_object = |(object, figures): &(u32, ObjectStartup)| {
             let (count, seconds) =

@@ -8,12 +8,12 @@ use crate::english::percent;
 use crate::model::{Finding, FunctionId, FunctionKind, Imbalance, Runtime, State};
 
 /// Even a balanced job spins for a few percent, when another program takes a CPU from one of its threads.
-const LEAST_SPINNING_PERCENT: f64 = 10.0;
-/// The busiest thread must have so many times the mean of the work, and that beyond sampling noise.
-const LEAST_EXCESS: f64 = 1.15;
+const MIN_SPINNING_PERCENT: f64 = 10.0;
+/// The busiest thread must have this many times the mean of the work, and that beyond sampling noise.
+const MIN_EXCESS: f64 = 1.15;
 const DEVIATIONS: f64 = 3.0;
 /// The work that the team waits for must have so much of all the time.
-const LEAST_EXCESS_PERCENT: f64 = 2.0;
+const MIN_EXCESS_PERCENT: f64 = 2.0;
 
 /// A member of a team has one part in this many of the CPU time of the busiest, at work or spinning.
 const PARTS_OF_BUSIEST: u64 = 20;
@@ -39,8 +39,7 @@ impl Excess {
 pub fn spinning(evidence: &Evidence, own: &[u64]) -> Option<(Finding, Vec<FunctionId>)> {
     let rows = Vec::from_iter(spinning_rows(evidence));
     let share = spinning_percent(evidence, own);
-    let most =
-        rows.iter().max_by_key(|&&id| own[id]).filter(|_| share >= LEAST_SPINNING_PERCENT)?;
+    let most = rows.iter().max_by_key(|&&id| own[id]).filter(|_| share >= MIN_SPINNING_PERCENT)?;
     let runtime = |object: usize| Runtime::of(&evidence.header.objects[object].path);
     // UCX has no say in how the MPI above it waits.
     let above = (0..evidence.header.objects.len())
@@ -126,9 +125,9 @@ fn worst_in(team: &Team, all_samples: u64) -> Option<Excess> {
     let (&task, work) = team.iter().max_by(|a, b| total(a.1).total_cmp(&total(b.1)))?;
     let (most, size) = (total(work), team.len() as f64);
     let mean = team.values().map(total).sum::<f64>() / size;
-    let is_real = most >= LEAST_EXCESS * mean
+    let is_real = most >= MIN_EXCESS * mean
         && most - mean > DEVIATIONS * most.sqrt()
-        && percent((most - mean) * size, all_samples as f64) >= LEAST_EXCESS_PERCENT;
+        && percent((most - mean) * size, all_samples as f64) >= MIN_EXCESS_PERCENT;
     let mean_in =
         |row| team.values().filter_map(|other| other.get(&row)).sum::<u64>() as f64 / size;
     let excess = |(&function, &samples): (_, &u64)| Excess {

@@ -11,7 +11,7 @@ use crate::heap::reserve_large;
 
 const END: u32 = u32::MAX;
 /// More would not fit in a processor's cache.
-const MOST_BUCKETS: usize = 1 << 17;
+const MAX_BUCKETS: usize = 1 << 17;
 
 #[derive(Clone, Copy)]
 struct Reference {
@@ -36,7 +36,7 @@ pub(super) struct Table {
 impl Table {
     pub(super) fn new(base: u64, wanted: Range<u64>, expected: usize) -> Self {
         let wanted = wanted.start.max(base)..wanted.end.min(base.saturating_add(END.into()));
-        let heads = vec![END; (expected / 2).min(MOST_BUCKETS).next_power_of_two()];
+        let heads = vec![END; (expected / 2).min(MAX_BUCKETS).next_power_of_two()];
         let mut references = Vec::new();
         reserve_large(&mut references, expected);
         Self { base, wanted, references, heads, linked: 0 }

@@ -15,7 +15,7 @@ use crate::unwind::{Chain, ChainOrigin, Event, EventKind};
 pub const DEFERRED_RECORD: u32 = 22;
 /// In a call chain, a cookie follows this in place of the program's addresses.
 const CONTEXT_USER_DEFERRED: u64 = -640_i64 as u64;
-/// Intel's CPUs since Skylake keep so many calls in their last branch records.
+/// Intel's CPUs since Skylake keep this many calls in their last branch records.
 const BRANCH_RECORDS: usize = 32;
 
 /// Whether `perf record --call-graph lbr` has made the event.
@@ -24,7 +24,7 @@ pub fn has_branch_stacks(format: &RecordParseInfo) -> bool {
         && format.branch_sample_format.contains(BranchSampleFormat::CALL_STACK)
 }
 
-/// Returns the words of the list whose length is at `start`, each item with so many of them.
+/// Returns the words of the list whose length is at `start`, each item with this many of them.
 fn list(
     body: &[u8],
     layout: Layout,

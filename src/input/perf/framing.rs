@@ -29,7 +29,7 @@ const COMPRESSED: u32 = 81;
 const COMPRESSED_PADDED: u32 = 83;
 /// perf never ends its zstd frame. This empty last block does.
 const END_OF_FRAME: &[u8] = &[1, 0, 0];
-const MOST_EXPANSION: usize = 2000;
+const MAX_EXPANSION: usize = 2000;
 const STEP: usize = 4 << 20;
 
 #[derive(Clone, Copy)]
@@ -140,14 +140,14 @@ impl<'b> Framing<'b> {
 
     fn expand(&self, mut packed: Packed, mut visit: impl FnMut(Item)) -> Result<(), InputError> {
         let (mut buffer, mut ended_round) = (Vec::new(), 0);
-        let mut allowed = self.bytes.len().saturating_mul(MOST_EXPANSION);
+        let mut allowed = self.bytes.len().saturating_mul(MAX_EXPANSION);
         while packed.parts.len() > 1 {
             let mut frame = StreamingDecoder::new(&mut packed).map_err(unreadable)?;
             while let more @ 1.. =
                 frame.by_ref().take(STEP as u64).read_to_end(&mut buffer).map_err(unreadable)?
             {
                 allowed = allowed.checked_sub(more).ok_or_else(|| {
-                    InputError::Limit(format!("it expands over {MOST_EXPANSION} times"))
+                    InputError::Limit(format!("it expands over {MAX_EXPANSION} times"))
                 })?;
                 let mut used = 0;
                 while let Some(record) = self.first_of(&buffer[used..])? {

@@ -12,8 +12,8 @@ use crate::input::InputError;
 
 const FEATURE: u32 = 80;
 const FEATURE_BITS: usize = 72;
-const MOST_UNNAMED_EVENTS: usize = 1000;
-const MOST_FEATURE_BYTES: usize = 256 << 20;
+const MAX_UNNAMED_EVENTS: usize = 1000;
+const MAX_FEATURE_BYTES: usize = 256 << 20;
 
 pub fn read(framing: &Framing) -> Result<PerfFile, InputError> {
     let damaged = |error: linux_perf_data::Error| InputError::Damaged(WHAT, error.to_string());
@@ -78,7 +78,7 @@ fn as_pipe_header(framing: &Framing, features: &[(Feature, &[u8])]) -> Option<Ve
     let mut header = [&bytes[..8], &number(16, 8)].concat();
     // Each event's attributes are followed by the offset and size of its IDs.
     let size = usize::try_from(layout.word(bytes, 16)?).ok().filter(|&size| size > 16)?;
-    for entry in section(bytes, 24)?.chunks_exact(size).take(MOST_UNNAMED_EVENTS) {
+    for entry in section(bytes, 24)?.chunks_exact(size).take(MAX_UNNAMED_EVENTS) {
         header.extend(record(ATTRIBUTES, &entry[..size - 16], section(entry, size - 16)?)?);
     }
     for &(Feature(feature), content) in features {
@@ -102,7 +102,7 @@ fn checked_features<'b>(framing: &Framing<'b>) -> Result<Vec<(Feature, &'b [u8])
         features.push((feature, section));
     }
     match features.iter().map(|(_, section)| section.len()).sum() {
-        ..=MOST_FEATURE_BYTES => Ok(features),
+        ..=MAX_FEATURE_BYTES => Ok(features),
         _ => Err(InputError::Limit("the tables at its end are over 256 MiB".into())),
     }
 }

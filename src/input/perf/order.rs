@@ -2,8 +2,8 @@
 
 use crate::unwind::{Event, EventKind};
 
-/// Some tools mark no rounds. Then the older half of so many bytes of events is let through.
-const MOST_BYTES: usize = 128 << 20;
+/// Some tools mark no rounds. Then the older half of this many bytes of events is let through.
+const MAX_BYTES: usize = 128 << 20;
 
 #[derive(Default)]
 pub struct Order {
@@ -19,7 +19,7 @@ impl Order {
         self.latest = self.latest.max(event.time);
         self.bytes += size(&event);
         self.pending.push(event);
-        if self.bytes > MOST_BYTES {
+        if self.bytes > MAX_BYTES {
             self.release(|pending| pending.len().div_ceil(2), take);
         }
     }

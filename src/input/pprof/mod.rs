@@ -19,7 +19,7 @@ const WHAT: &str = "this pprof profile";
 /// soprof's own export opens by saying how its totals are known.
 const OUR_COMMENTS: [&str; 2] = ["are measured from", "are estimated from"];
 /// One byte can name a location with any number of inlined frames.
-const MOST_FRAMES_PER_BYTE: usize = 16;
+const MAX_FRAMES_PER_BYTE: usize = 16;
 
 /// The format has no magic, so its first fields must be those of a profile.
 pub fn recognise(bytes: &[u8]) -> bool {
@@ -219,9 +219,9 @@ impl<'p> Reader<'p> {
                 }
             }
             all_frames += frames.len();
-            if all_frames / MOST_FRAMES_PER_BYTE > file_size {
+            if all_frames / MAX_FRAMES_PER_BYTE > file_size {
                 let cause = format!(
-                    "its stacks have over {MOST_FRAMES_PER_BYTE} frames for each of its bytes"
+                    "its stacks have over {MAX_FRAMES_PER_BYTE} frames for each of its bytes"
                 );
                 return Err(InputError::Limit(cause));
             }

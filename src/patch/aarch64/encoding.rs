@@ -25,7 +25,7 @@ pub const SVC: u32 = 0xd400_0001;
 /// Takes the authentication code off the link register, on a processor that has those.
 pub const XPACLRI: u32 = 0xd503_20ff;
 
-/// Returns `word` with its displacement changed by so many `bytes`. It must be a direct branch, an `adrp` or a
+/// Returns `word` with its displacement changed by this many `bytes`. It must be a direct branch, an `adrp` or a
 /// load of a literal.
 pub fn shifted(word: u32, bytes: i64) -> u32 {
     let add = |low: u32, width: u32, amount: u32| {
@@ -89,7 +89,7 @@ pub fn store_pair(from: [Register; 2], base: Register, offset: i32) -> u32 {
     pair(0xa900_0000, from, base, offset / 8)
 }
 
-/// Lowers the stack pointer by so many `bytes` first.
+/// Lowers the stack pointer by this many `bytes` first.
 pub fn push_pair(from: [Register; 2], bytes: i32) -> u32 {
     pair(0xa980_0000, from, SP, -bytes / 8)
 }
@@ -120,7 +120,7 @@ pub fn subtract_number(to: Register, from: Register, amount: u32) -> u32 {
     two(0xd100_0000, to, from) | amount << 10
 }
 
-/// Adds `right` shifted left by so many `bits`.
+/// Adds `right` shifted left by this many `bits`.
 pub fn add(to: Register, left: Register, right: Register, bits: u32) -> u32 {
     three(0x8b00_0000, to, left, right) | bits << 10
 }

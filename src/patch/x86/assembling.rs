@@ -34,7 +34,7 @@ impl Code {
         self.edits.push(edit.displacing_until(displaced_end));
     }
 
-    /// Writes a displacement to an ELF address, in an instruction that has so many `more` bytes after it.
+    /// Writes a displacement to an ELF address, in an instruction that has this many `more` bytes after it.
     pub fn displacement_to(&mut self, address: u64, more: usize) -> &mut Self {
         self.add_fixup();
         self.number((address as u32).wrapping_sub(self.here() + 4 + more as u32))

@@ -11,7 +11,7 @@ const STATUS: u32 = {
     use RflagsBits as F;
     F::OF | F::SF | F::ZF | F::AF | F::CF | F::PF
 };
-const MOST_INSTRUCTIONS: u32 = 64;
+const MAX_INSTRUCTIONS: u32 = 64;
 
 /// These are the flags that `inc` changes.
 pub const INCREMENTED: u32 = STATUS & !RflagsBits::CF;
@@ -34,14 +34,13 @@ pub fn kept_by(at: &Instruction, kept: u32) -> Option<u32> {
 /// Whether some path from `start` may read one of `flags` before writing it. A path that returns, or
 /// goes on through a pointer, counts as reading them if they `are_passed_on`.
 pub fn are_read(survey: &Survey, start: u64, flags: u32, are_passed_on: bool) -> bool {
-    let (mut pending, mut budget) = (vec![(start, flags)], MOST_INSTRUCTIONS);
+    let (mut pending, mut budget) = (vec![(start, flags)], MAX_INSTRUCTIONS);
     'paths: while let Some((address, mut kept)) = pending.pop() {
         // ld.so's resolver keeps no flags, so none can be live across the PLT.
         if survey.binary.code_map().is_in_stub(address) {
             continue;
         }
-        for at in survey.decode(address..address.saturating_add(15 * u64::from(MOST_INSTRUCTIONS)))
-        {
+        for at in survey.decode(address..address.saturating_add(15 * u64::from(MAX_INSTRUCTIONS))) {
             let Some(still_kept) = kept_by(&at, kept).filter(|_| budget > 0) else { return true };
             (kept, budget) = (still_kept, budget - 1);
             match (at.flow_control(), Branch::of(&at).map(|branch| branch.to)) {
@@ -72,7 +71,7 @@ pub fn are_read(survey: &Survey, start: u64, flags: u32, are_passed_on: bool) ->
 
 /// Whether the instructions from `start` to the first branch read one of `flags` before writing it.
 pub fn are_read_at_once(survey: &Survey, start: u64, mut flags: u32) -> bool {
-    for at in survey.decode(start..start.saturating_add(15 * u64::from(MOST_INSTRUCTIONS))) {
+    for at in survey.decode(start..start.saturating_add(15 * u64::from(MAX_INSTRUCTIONS))) {
         match kept_by(&at, flags) {
             Some(kept) if kept != 0 && at.flow_control() == FlowControl::Next => flags = kept,
             kept => return kept.is_none(),

@@ -316,7 +316,7 @@ impl<'s, 'a> Chooser<'s, 'a> {
             && !self.code[run.end - 1..].iter().take(4).any(builds_frame)
     }
 
-    /// The fewest instructions that make room for so many `bytes`, with any padding after them.
+    /// The fewest instructions that make room for this many `bytes`, with any padding after them.
     fn shortest_from(&self, first: usize, bytes: u64) -> Result<Range<usize>, Skip> {
         let end = self.code[first].ip() + bytes;
         for (index, at) in self.code.iter().enumerate().skip(first) {

@@ -23,7 +23,7 @@ pub const STACKS: &str = "stacks.gz";
 /// ld.so's working folder. It is gone once the command has ended.
 pub const SCRATCH: &str = "ld.so";
 /// Each attempt ends with some rank having made progress, so few are ever needed.
-const MOST_ATTEMPTS: usize = 1000;
+const MAX_ATTEMPTS: usize = 1000;
 
 pub struct Place {
     /// The folder that was asked for.
@@ -58,7 +58,7 @@ impl Place {
         }
         let claimant = Claimant { job, origin: origin(job) };
         let mut displaced = Displaced::default();
-        for _ in 0..MOST_ATTEMPTS {
+        for _ in 0..MAX_ATTEMPTS {
             if let Some((top, live)) = claimant.attempt(&wanted, &mut displaced)? {
                 let part = claimant.part_of(&top);
                 return Ok(Self { wanted, top, part, origin: claimant.origin, live, displaced });

@@ -13,7 +13,7 @@ use crate::elf::is_system_path;
 use crate::error::Error;
 use crate::escape::shell_word;
 
-const MOST_LISTED: usize = 40;
+const MAX_LISTED: usize = 40;
 
 /// What is known once the command has ended.
 pub struct Aftermath<'a> {
@@ -108,13 +108,13 @@ pub fn nothing_recorded(aftermath: &Aftermath) -> Error {
     let mut libraries = Vec::from_iter(libraries);
     libraries.sort_by_key(|(_, path)| is_system_path(path));
     let mut error = error.advise("The command loaded:");
-    for &(requested, path) in libraries.iter().take(MOST_LISTED) {
+    for &(requested, path) in libraries.iter().take(MAX_LISTED) {
         error = error.advise(match requested == path {
             true => format!("  {}", path.display()),
             false => format!("  {} ({})", requested.display(), path.display()),
         });
     }
-    match libraries.len().saturating_sub(MOST_LISTED) {
+    match libraries.len().saturating_sub(MAX_LISTED) {
         0 => error,
         more => error.advise(format!("  and {more} more")),
     }

@@ -22,8 +22,8 @@ pub const FILE_NAME: &CStr = c"soprof-counters";
 pub const FILE_STEP: u64 = 64 << 20;
 /// The request words come before this one.
 const DOORBELL: usize = shared::DOORBELL as usize / 4;
-const LEAST_RECORDS: u64 = 4096;
-const MOST_RECORDS: u64 = 1 << 18;
+const MIN_RECORDS: u64 = 4096;
+const MAX_RECORDS: u64 = 1 << 18;
 /// Room for the counters of some later plugin spares the threads a move to larger slots.
 const COUNTERS_STEP: u64 = 16 << 10;
 
@@ -39,7 +39,7 @@ impl Shape {
     /// that may call them, decide how many callers there is room for.
     pub fn new(counters_end: u64, functions: u64, code_bytes: u64) -> Self {
         let records = counters_end.next_multiple_of(COUNTERS_STEP);
-        let count = (LEAST_RECORDS + 4 * functions + code_bytes / 512).min(MOST_RECORDS);
+        let count = (MIN_RECORDS + 4 * functions + code_bytes / 512).min(MAX_RECORDS);
         Self {
             records,
             end: (records + count * Record::BYTES).next_multiple_of(page_size() as u64),

@@ -13,12 +13,12 @@ use crate::record::kernel::{Kernel, Tid};
 use crate::record::tracer::Remote;
 
 /// What the hook or the stubs leave of a mapping is kept for small objects, which then need no system call.
-pub const LEAST_MAPPING: u64 = 128 << 10;
+pub const MIN_MAPPING: u64 = 128 << 10;
 const LONGEST_WRITE: u64 = 1 << 20;
 /// Stubs are aligned as AArch64's `adrp` needs it.
 const ALIGNMENT: u64 = 4096;
 
-/// Maps so many `bytes` for code, within reach of the addresses `near`.
+/// Maps this many `bytes` for code, within reach of the addresses `near`.
 pub fn map_near(
     remote: &mut Remote,
     layout: &Layout,
@@ -38,7 +38,7 @@ pub fn map_near(
     Err(io::Error::other("there are no free addresses near it"))
 }
 
-/// Takes so many `bytes` from the start of `spare`, if they fit and are within reach of `near`.
+/// Takes this many `bytes` from the start of `spare`, if they fit and are within reach of `near`.
 pub fn take_spare(
     kernel: &dyn Kernel,
     spare: &mut Range<u64>,

@@ -12,8 +12,8 @@ use crate::record::kernel::{Position, Tid};
 use crate::unwind::Stubs;
 
 /// A handler that has not returned after this many stops at system calls is followed no further.
-const MOST_STOPS_IN_HANDLER: u32 = 200;
-const MOST_NESTED_HANDLERS: usize = 16;
+const MAX_STOPS_IN_HANDLER: u32 = 200;
+const MAX_NESTED_HANDLERS: usize = 16;
 
 /// The places that a thread's handlers will return to, the innermost last.
 #[derive(Default)]
@@ -69,9 +69,9 @@ impl Counting<'_> {
         self.count_rest_of_block(installed, original.pc, -i64::from(is_counted));
         let thread = &mut tracer.threads[tid];
         let Interruptions { all, stops_left } = &mut thread.probes.interruptions;
-        all.drain(..all.len().saturating_sub(MOST_NESTED_HANDLERS));
+        all.drain(..all.len().saturating_sub(MAX_NESTED_HANDLERS));
         all.push(Interruption { original, pc, is_counted });
-        (*stops_left, thread.follows_syscalls) = (MOST_STOPS_IN_HANDLER, true);
+        (*stops_left, thread.follows_syscalls) = (MAX_STOPS_IN_HANDLER, true);
     }
 
     /// The thread has stopped at a system call.

@@ -13,7 +13,7 @@ use crate::record::kernel::{Kernel, Position, Registers, Tid};
 /// After this many displaced instructions, emulation stops at the next patched one. That bounds a loop
 /// which lies inside a stub.
 const ENOUGH_STEPS: u32 = 200;
-const MOST_STEPS: u32 = 5000;
+const MAX_STEPS: u32 = 5000;
 /// A probe keeps its data this near the stack pointer.
 const PROBE_STACK_BYTES: u64 = 256;
 /// A displaced instruction may write this near the stack pointer. Other threads may watch the rest.
@@ -82,9 +82,9 @@ impl<'k> Eviction<'k> {
         let mut own_steps = 0;
         for steps in 0.. {
             self.is_in_probe = match instruction_at(cpu.pc) {
-                Instruction::Probe if steps < 2 * MOST_STEPS => true,
+                Instruction::Probe if steps < 2 * MAX_STEPS => true,
                 Instruction::Displaced { is_patched }
-                    if steps < MOST_STEPS && (!is_patched || own_steps < ENOUGH_STEPS) =>
+                    if steps < MAX_STEPS && (!is_patched || own_steps < ENOUGH_STEPS) =>
                 {
                     own_steps += 1;
                     false

@@ -82,7 +82,7 @@ impl Counting<'_> {
             None => {
                 // Finding a place takes reading all the maps, so one mapping serves many small objects.
                 let (layout, length) =
-                    (Layout::read(self.kernel, tid)?, bytes.max(code::LEAST_MAPPING));
+                    (Layout::read(self.kernel, tid)?, bytes.max(code::MIN_MAPPING));
                 let start = code::map_near(&mut tracer.remote(tid)?, &layout, &near, length)?;
                 process.spare_code = start + bytes..start + length;
                 process.mappings.push(start..start + length);

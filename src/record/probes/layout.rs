@@ -114,7 +114,7 @@ impl Layout {
         }
     }
 
-    /// Returns free places for so many `bytes` within reach of `code`, the best first. Those below it
+    /// Returns free places for this many `bytes` within reach of `code`, the best first. Those below it
     /// come first, and all keep away from a heap that grows upward and a stack that grows downward.
     pub fn places_near(&self, kernel: &dyn Kernel, code: &Range<u64>, bytes: u64) -> Vec<u64> {
         let (page, reach) = (page_size() as u64, patch::reach(kernel.machine()));

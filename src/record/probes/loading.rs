@@ -94,8 +94,8 @@ impl Counting<'_> {
             .segments
             .bias(code)
             .ok_or(io::Error::other("its loader is mapped in an unusual way"))?;
-        let start = code::map_near(remote, layout, &code.addresses, code::LEAST_MAPPING)?;
-        process.mappings.push(start..start + code::LEAST_MAPPING);
+        let start = code::map_near(remote, layout, &code.addresses, code::MIN_MAPPING)?;
+        process.mappings.push(start..start + code::MIN_MAPPING);
         let request = process.counters.as_ref().and_then(Counters::request_address);
         let bytes = loader.hook.bytes(process.lifeline, request.unwrap_or_default());
         self.kernel.write(remote.tid, start, &bytes)?;
@@ -108,7 +108,7 @@ impl Counting<'_> {
             ..Stubs::plain(start..start + bytes.len() as u64)
         };
         self.outbox.send(pid, pid, EventKind::Stubs(stubs.clone()));
-        process.spare_code = stubs.addresses.end..start + code::LEAST_MAPPING;
+        process.spare_code = stubs.addresses.end..start + code::MIN_MAPPING;
         process.hook = Some(Hooked { loader, stubs });
         Ok(())
     }

@@ -13,8 +13,8 @@ use crate::record::kernel::{Kernel, Tid};
 
 /// Between two steps, soprof sees to the threads that have stopped.
 const STEP_BYTES: u64 = 8 << 20;
-const MOST_USED_BYTES: u64 = 1 << 30;
-const MOST_STEPS: u32 = 1 << 15;
+const MAX_USED_BYTES: u64 = 1 << 30;
+const MAX_STEPS: u32 = 1 << 15;
 /// In a frame, the flags and the code segment follow the program counter.
 const WORDS: usize = 3;
 
@@ -57,6 +57,6 @@ impl FrameSearch {
         }
         self.mappings.extend((!rest.is_empty()).then_some(rest));
         self.steps += 1;
-        (self.used_bytes < MOST_USED_BYTES && self.steps < MOST_STEPS).then_some(())
+        (self.used_bytes < MAX_USED_BYTES && self.steps < MAX_STEPS).then_some(())
     }
 }

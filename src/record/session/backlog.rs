@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use crate::model::CpuTime;
 use crate::unwind::{Event, EventKind};
 
-const MOST_BYTES: usize = 48 << 20;
+const MAX_BYTES: usize = 48 << 20;
 
 pub enum Message {
     /// The events come from all CPUs, in no order. None from before `complete_until` is still to come.
@@ -36,7 +36,7 @@ impl Backlog {
     }
 
     pub fn is_full(&self) -> bool {
-        self.bytes.load(Ordering::Relaxed) >= MOST_BYTES
+        self.bytes.load(Ordering::Relaxed) >= MAX_BYTES
     }
 
     /// If the collector has failed, the command still runs to its end.

@@ -48,7 +48,7 @@ pub struct Object {
 
 /// Loading time by file and phase, summed over all threads.
 #[derive(Default)]
-pub struct Books {
+pub struct StartupCosts {
     pub files: Vec<File>,
     pub before_main: Span,
     pub in_dlopen: Span,
@@ -91,8 +91,8 @@ enum Account {
 
 impl Loads {
     /// The kernel has mapped a program, which comes first, and its loader.
-    pub fn of_program(objects: Vec<Object>, books: &mut Books) -> Self {
-        objects.iter().for_each(|object| books.files[object.file].costs.loads += 1);
+    pub fn of_program(objects: Vec<Object>, costs: &mut StartupCosts) -> Self {
+        objects.iter().for_each(|object| costs.files[object.file].costs.loads += 1);
         Self {
             all: vec![Load { is_of_program: true, objects, ..Load::default() }],
             pending: Span::default(),
@@ -100,76 +100,85 @@ impl Loads {
     }
 
     /// Returns an object whose last constructor has just returned, as its file and its bias.
-    pub fn step(&mut self, step: Step, books: &mut Books, peek: Peek) -> Option<(usize, u64)> {
+    pub fn step(
+        &mut self,
+        step: Step,
+        costs: &mut StartupCosts,
+        peek: Peek,
+    ) -> Option<(usize, u64)> {
         match step {
-            Step::Probing => self.begin_probe(books, peek),
+            Step::Probing => self.begin_probe(costs, peek),
             Step::Missed(name) => {
                 let (span, is_file) = (self.pending, name.is_some());
-                let search = self.search_for(name, books)?;
+                let search = self.search_for(name, costs)?;
                 search.misses += u64::from(is_file);
                 search.missed += span;
             }
-            Step::Passed => _ = self.search_for(None, books),
-            Step::Mapped(object, name) => self.add(object, name, books)?,
+            Step::Passed => _ = self.search_for(None, costs),
+            Step::Mapped(object, name) => self.add(object, name, costs)?,
             Step::OwnWork => {
                 let is_starting = |load: &&Load| {
                     load.is_of_program && load.objects.iter().any(|at| !at.is_relocated)
                 };
                 self.all.last().filter(is_starting).filter(|load| load.running.is_none())?;
-                self.book_pending(Account::Unattributed, books);
+                self.book_pending(Account::Unattributed, costs);
             }
-            Step::Protected(end) => self.end_relocation(end, books, peek)?,
+            Step::Protected(end) => self.end_relocation(end, costs, peek)?,
             Step::Unmapped(range) => {
                 let load = self.all.last().filter(|load| load.running.is_none())?;
                 let is_gone = |object: &Object| {
-                    range.contains(&object.bias.wrapping_add(books.files[object.file].first_page))
+                    range.contains(&object.bias.wrapping_add(costs.files[object.file].first_page))
                 };
                 let index = load.objects.iter().position(is_gone)?;
                 // If it was never ready, `dlopen` is undoing its work. Otherwise this is `dlclose`.
-                let has_failed = load.objects.iter().any(|object| object.is_unfinished(books));
+                let has_failed = load.objects.iter().any(|object| object.is_unfinished(costs));
                 self.all.last_mut()?.objects.remove(index);
                 match has_failed {
-                    true => self.book_pending(Account::Unattributed, books),
-                    false => self.book_outside(books),
+                    true => self.book_pending(Account::Unattributed, costs),
+                    false => self.book_outside(costs),
                 }
             }
-            Step::Marker(address) => return self.pass_marker(address, books, peek),
+            Step::Marker(address) => return self.pass_marker(address, costs, peek),
             Step::Ended => {
-                self.book_outside(books);
-                self.end_loads_after(0, books);
+                self.book_outside(costs);
+                self.end_loads_after(0, costs);
             }
         }
         None
     }
 
-    fn begin_probe(&mut self, books: &mut Books, peek: Peek) {
+    fn begin_probe(&mut self, costs: &mut StartupCosts, peek: Peek) {
         let is_mapping = self.all.last_mut().is_some_and(|load| {
             load.running.is_none()
-                && load.newly_relocated(books, peek).is_empty()
+                && load.newly_relocated(costs, peek).is_empty()
                 && load.objects.iter().all(|at| !at.is_relocated)
         });
         // Without an object that is seen to be unfinished, `dlopen` may have returned long ago.
         let is_under_way =
-            |load: &Load| load.objects.iter().any(|object| object.is_unfinished(books));
+            |load: &Load| load.objects.iter().any(|object| object.is_unfinished(costs));
         if !is_mapping || !self.all.last().is_some_and(is_under_way) {
-            self.book_outside(books);
+            self.book_outside(costs);
         }
         if !is_mapping {
             let is_open = |load: &Load| load.running.is_some() || load.is_of_program;
             self.end_loads_after(
                 self.all.iter().rposition(is_open).map_or(0, |last| last + 1),
-                books,
+                costs,
             );
             self.all.push(Load::default());
         }
     }
 
     /// Adds the pending time to the search. One for another name has ended without an object.
-    fn search_for(&mut self, name: Option<OsString>, books: &mut Books) -> Option<&mut Search> {
+    fn search_for(
+        &mut self,
+        name: Option<OsString>,
+        costs: &mut StartupCosts,
+    ) -> Option<&mut Search> {
         let search = &mut self.all.last_mut()?.search;
         if name.is_some() && search.name.is_some() && name != search.name {
             let fruitless = take(search).all;
-            self.book(Account::Unattributed, fruitless, books);
+            self.book(Account::Unattributed, fruitless, costs);
         }
         let search = &mut self.all.last_mut()?.search;
         search.all += take(&mut self.pending);
@@ -177,21 +186,21 @@ impl Loads {
         Some(search)
     }
 
-    fn add(&mut self, object: Object, name: OsString, books: &mut Books) -> Option<()> {
-        let search = take(self.search_for(Some(name.clone()), books)?);
-        self.book(Account::Map(object.file), search.all, books);
-        let (load, file) = (self.all.last_mut()?, &books.files[object.file]);
+    fn add(&mut self, object: Object, name: OsString, costs: &mut StartupCosts) -> Option<()> {
+        let search = take(self.search_for(Some(name.clone()), costs)?);
+        self.book(Account::Map(object.file), search.all, costs);
+        let (load, file) = (self.all.last_mut()?, &costs.files[object.file]);
         let is_its_name = |needed: &OsString| {
             Some(needed) == file.soname.as_ref()
                 || std::path::Path::new(needed).file_name() == Some(&name)
         };
-        let mut others = load.objects.iter().map(|other| &books.files[other.file]);
+        let mut others = load.objects.iter().map(|other| &costs.files[other.file]);
         let needer = others
             .find(|other| other.needed.iter().any(is_its_name))
             .map(|other| other.path.clone());
         let otherwise =
             if load.is_of_program { ObjectStartup::PRELOAD } else { ObjectStartup::DLOPEN };
-        let costs = &mut books.files[object.file].costs;
+        let costs = &mut costs.files[object.file].costs;
         costs.loaded_by.get_or_insert(needer.unwrap_or(otherwise.into()));
         costs.loads += 1;
         costs.failed_probes += search.misses;
@@ -200,24 +209,29 @@ impl Loads {
         Some(())
     }
 
-    fn end_relocation(&mut self, end: u64, books: &mut Books, peek: Peek) -> Option<()> {
+    fn end_relocation(&mut self, end: u64, costs: &mut StartupCosts, peek: Peek) -> Option<()> {
         let load = self.all.last_mut().filter(|load| load.running.is_none())?;
         let is_it = |at: &Object| {
-            !at.is_relocated && books.files[at.file].relro_end == Some(end.wrapping_sub(at.bias))
+            !at.is_relocated && costs.files[at.file].relro_end == Some(end.wrapping_sub(at.bias))
         };
         // The object may be one whose file could not be read.
         let Some(position) = load.objects.iter().position(is_it) else {
-            self.book_pending(Account::Unattributed, books);
+            self.book_pending(Account::Unattributed, costs);
             return None;
         };
         let mut relocated = vec![position];
-        relocated.extend(load.newly_relocated(books, peek));
-        let account = load.settle_relocations(&relocated, books, peek)?;
-        self.book_pending(account, books);
+        relocated.extend(load.newly_relocated(costs, peek));
+        let account = load.settle_relocations(&relocated, costs, peek)?;
+        self.book_pending(account, costs);
         Some(())
     }
 
-    fn pass_marker(&mut self, address: u64, books: &mut Books, peek: Peek) -> Option<(usize, u64)> {
+    fn pass_marker(
+        &mut self,
+        address: u64,
+        costs: &mut StartupCosts,
+        peek: Peek,
+    ) -> Option<(usize, u64)> {
         let in_object = |(position, object): (usize, &Object)| {
             Some((position, object.markers?.index_at(address)?))
         };
@@ -225,87 +239,87 @@ impl Loads {
             Some((depth, load.objects.iter().enumerate().find_map(in_object)?))
         };
         let (depth, (position, index)) = self.all.iter().enumerate().find_map(in_load)?;
-        self.end_loads_after(depth + 1, books);
+        self.end_loads_after(depth + 1, costs);
         let load = &mut self.all[depth];
-        let relocated = load.newly_relocated(books, peek);
-        let of_relocation = load.settle_relocations(&relocated, books, peek);
+        let relocated = load.newly_relocated(costs, peek);
+        let of_relocation = load.settle_relocations(&relocated, costs, peek);
         let Object { file, bias, markers, .. } = load.objects[position];
         // What comes before an object's first marker is its `_init`, which the linker's own makes trivial.
-        let has_work = |file: usize| books.files[file].has_own_init_function;
+        let has_work = |file: usize| costs.files[file].has_own_init_function;
         let is_unseen =
-            |at: &Object| has_work(at.file) && books.files[at.file].init_array.is_none();
+            |at: &Object| has_work(at.file) && costs.files[at.file].init_array.is_none();
         let account = match (load.running, of_relocation) {
             (Some((file, address)), _) => Some(Account::Init(file, address)),
             _ if load.objects.iter().any(is_unseen) => None,
             (_, Some(relocation)) => Some(relocation).filter(|_| !has_work(file)),
             (_, None) => {
-                books.files[file].init_function.map(|address| Account::Init(file, Some(address)))
+                costs.files[file].init_function.map(|address| Account::Init(file, Some(address)))
             }
         };
-        let File { init_array, code, .. } = &books.files[file];
+        let File { init_array, code, .. } = &costs.files[file];
         let entry = init_array
             .and_then(|(array, _)| peek(array.value.wrapping_add(bias).wrapping_add(8 * index)));
         let address = entry
             .map(|function| function.wrapping_sub(bias))
             .filter(|address| code.contains(address));
         load.running = Some((file, address));
-        self.book_pending(account.unwrap_or(Account::Unattributed), books);
+        self.book_pending(account.unwrap_or(Account::Unattributed), costs);
         (index == markers?.constructors).then(|| {
             let load = &mut self.all[depth];
             (load.running, load.objects[position].markers) = (None, None);
-            books.files[file].costs.init.entry(None).or_default();
+            costs.files[file].costs.init.entry(None).or_default();
             (file, bias)
         })
     }
 
     /// The pending time is the program's own, unless a constructor is running.
-    fn book_outside(&mut self, books: &mut Books) {
+    fn book_outside(&mut self, costs: &mut StartupCosts) {
         let span = take(&mut self.pending);
         if let Some((file, address)) = self.all.iter().rev().find_map(|load| load.running) {
-            self.book(Account::Init(file, address), span, books);
+            self.book(Account::Init(file, address), span, costs);
         }
     }
 
-    fn end_loads_after(&mut self, kept: usize, books: &mut Books) {
+    fn end_loads_after(&mut self, kept: usize, costs: &mut StartupCosts) {
         while self.all.len() > kept {
             let fruitless = self.all.last().map(|load| load.search.all).unwrap_or_default();
-            self.book(Account::Unattributed, fruitless, books);
+            self.book(Account::Unattributed, fruitless, costs);
             self.all.pop();
         }
     }
 
-    fn book_pending(&mut self, account: Account, books: &mut Books) {
+    fn book_pending(&mut self, account: Account, costs: &mut StartupCosts) {
         let span = take(&mut self.pending);
-        self.book(account, span, books);
+        self.book(account, span, costs);
     }
 
-    fn book(&self, account: Account, span: Span, books: &mut Books) {
+    fn book(&self, account: Account, span: Span, costs: &mut StartupCosts) {
         let is_starting =
             |first: &Load| first.is_of_program && (self.all.len() == 1 || first.running.is_some());
         *if self.all.first().is_some_and(is_starting) {
-            &mut books.before_main
+            &mut costs.before_main
         } else {
-            &mut books.in_dlopen
+            &mut costs.in_dlopen
         } += span;
         *match account {
-            Account::Map(file) => &mut books.files[file].costs.map,
-            Account::Relocate(file) => books.files[file].costs.relocate.get_or_insert_default(),
+            Account::Map(file) => &mut costs.files[file].costs.map,
+            Account::Relocate(file) => costs.files[file].costs.relocate.get_or_insert_default(),
             Account::Init(file, address) => {
-                books.files[file].costs.init.entry(address).or_default()
+                costs.files[file].costs.init.entry(address).or_default()
             }
-            Account::Unattributed => &mut books.unattributed,
+            Account::Unattributed => &mut costs.unattributed,
         } += span;
     }
 }
 
 impl Load {
     /// An object without RELRO gives no sign of the end of its relocation, but its memory shows it.
-    fn newly_relocated(&self, books: &Books, peek: Peek) -> Vec<usize> {
+    fn newly_relocated(&self, costs: &StartupCosts, peek: Peek) -> Vec<usize> {
         let has_changed = |&position: &usize| {
             let Object { file, bias, is_relocated, .. } = self.objects[position];
-            let word = books.files[file]
+            let word = costs.files[file]
                 .relocated_word
-                .filter(|_| !is_relocated && books.files[file].relro_end.is_none());
+                .filter(|_| !is_relocated && costs.files[file].relro_end.is_none());
             word.is_some_and(|(slot, original)| peek(slot.wrapping_add(bias)) != Some(original))
         };
         (0..self.objects.len()).filter(has_changed).collect()
@@ -316,12 +330,12 @@ impl Load {
     fn settle_relocations(
         &mut self,
         positions: &[usize],
-        books: &mut Books,
+        costs: &mut StartupCosts,
         peek: Peek,
     ) -> Option<Account> {
         for &position in positions {
             let Object { file, bias, is_relocated, .. } = &mut self.objects[position];
-            let File { lazy_slot, costs, .. } = &mut books.files[*file];
+            let File { lazy_slot, costs, .. } = &mut costs.files[*file];
             let is_bound = |(slot, stub): (u64, u64)| {
                 peek(slot.wrapping_add(*bias)) != Some(stub.wrapping_add(*bias))
             };
@@ -338,7 +352,7 @@ impl Load {
 
 impl Object {
     /// Whether ld.so has a step left to take with it that will be seen.
-    fn is_unfinished(&self, books: &Books) -> bool {
-        self.markers.is_some() || !self.is_relocated && books.files[self.file].relro_end.is_some()
+    fn is_unfinished(&self, costs: &StartupCosts) -> bool {
+        self.markers.is_some() || !self.is_relocated && costs.files[self.file].relro_end.is_some()
     }
 }

@@ -28,12 +28,12 @@ use crate::paths::file_name;
 use crate::unwind::{EventKind, FileIdentity, MapLine, Stubs};
 use clock::Clock;
 use files::File;
-use loading::{Books, Loads, Object, Step};
+use loading::{Loads, Object, StartupCosts, Step};
 use syscalls::LoaderCalls;
 
 /// The size of the mapping for markers, which is enough for 170,000 constructors.
 const MARKER_AREA_BYTES: u64 = 8 << 20;
-const MOST_CALIBRATIONS: usize = 1000;
+const MAX_CALIBRATIONS: usize = 1000;
 
 #[derive(Clone)]
 struct Process {
@@ -55,8 +55,8 @@ pub struct StartupTimer<'k> {
     outbox: &'k Outbox<'k>,
     processes: FxHashMap<Tid, Process>,
     threads: FxHashMap<Tid, Thread>,
-    books: Books,
-    /// The index of each file in `books`, which is also its number as a module.
+    costs: StartupCosts,
+    /// The index of each file in `costs`, which is also its number as a module.
     indices: FxHashMap<(FileIdentity, Option<Version>), usize>,
     programs: u64,
     /// A marker's system call does nothing, so its duration is what a stop costs.
@@ -66,13 +66,13 @@ pub struct StartupTimer<'k> {
 
 impl<'k> StartupTimer<'k> {
     pub fn new(kernel: &'k dyn Kernel, outbox: &'k Outbox<'k>) -> Self {
-        let (processes, threads, books, indices, stop_nanoseconds, failures) = Default::default();
+        let (processes, threads, costs, indices, stop_nanoseconds, failures) = Default::default();
         Self {
             kernel,
             outbox,
             processes,
             threads,
-            books,
+            costs,
             indices,
             programs: 0,
             stop_nanoseconds,
@@ -104,7 +104,7 @@ impl<'k> StartupTimer<'k> {
     /// `process` is the one that ends with the thread.
     pub fn on_end(&mut self, tid: Tid, process: Option<Tid>) {
         if let Some(mut thread) = self.threads.remove(&tid) {
-            thread.loads.step(Step::Ended, &mut self.books, &|_| None);
+            thread.loads.step(Step::Ended, &mut self.costs, &|_| None);
         }
         process.iter().for_each(|pid| _ = self.processes.remove(pid));
     }
@@ -123,7 +123,7 @@ impl<'k> StartupTimer<'k> {
             (marker_area.contains(&place), call.is_some_and(|at| at.is_entry()));
         if is_marker && !is_entry {
             self.stop_nanoseconds.extend(
-                (self.stop_nanoseconds.len() < MOST_CALIBRATIONS).then_some(span.nanoseconds),
+                (self.stop_nanoseconds.len() < MAX_CALIBRATIONS).then_some(span.nanoseconds),
             );
         } else {
             thread.loads.pending += span;
@@ -146,7 +146,7 @@ impl<'k> StartupTimer<'k> {
             _ => None,
         };
         let finished = step.and_then(|step| {
-            thread.loads.step(step, &mut self.books, &|address| kernel.read_word(tid, address))
+            thread.loads.step(step, &mut self.costs, &|address| kernel.read_word(tid, address))
         });
         if let Some((file, bias)) = finished {
             self.remove_markers(tid, file, bias);
@@ -164,7 +164,7 @@ impl<'k> StartupTimer<'k> {
         // A stop costs more at times, as when the two threads share a CPU. It is better to take too little off.
         let per_stop =
             self.stop_nanoseconds.get(self.stop_nanoseconds.len() / 10).copied().unwrap_or(0);
-        let Books { files, before_main, in_dlopen, unattributed } = &self.books;
+        let StartupCosts { files, before_main, in_dlopen, unattributed } = &self.costs;
         let loaded = (0..).zip(files).filter(|(_, file)| file.costs.loads > 0);
         let objects = Vec::from_iter(loaded.map(|(module, file)| (module, file.figures(per_stop))));
         let [before, after, unattributed_seconds] =
@@ -198,7 +198,7 @@ impl<'k> StartupTimer<'k> {
         let (program, loader) =
             program.zip(loader).ok_or(unfit("it has no dynamic loader, or is one itself"))?;
         let is_glibc =
-            self.file(pid, pid, loader).is_some_and(|file| self.books.files[file].is_glibc_loader);
+            self.file(pid, pid, loader).is_some_and(|file| self.costs.files[file].is_glibc_loader);
         is_glibc.then_some(()).ok_or(unfit("its loader is not glibc's"))?;
 
         tracer.finish_exec(pid)?;
@@ -214,7 +214,7 @@ impl<'k> StartupTimer<'k> {
         );
         let objects =
             [program, loader].map(|line| self.add_object(pid, pid, line, line.addresses.start));
-        let loads = Loads::of_program(objects.into_iter().flatten().collect(), &mut self.books);
+        let loads = Loads::of_program(objects.into_iter().flatten().collect(), &mut self.costs);
         self.threads.insert(pid, Thread { loads, ..Thread::default() });
         self.programs += 1;
         tracer.threads[pid].follows_syscalls = true;
@@ -225,8 +225,8 @@ impl<'k> StartupTimer<'k> {
         let code = line.as_code();
         let key = (code.identity.clone(), self.kernel.mapped_version(tid, &code));
         if !self.indices.contains_key(&key) {
-            self.books.files.push(with_binary(self.kernel, tid, &code, File::of)?);
-            self.indices.insert(key.clone(), self.books.files.len() - 1);
+            self.costs.files.push(with_binary(self.kernel, tid, &code, File::of)?);
+            self.indices.insert(key.clone(), self.costs.files.len() - 1);
             self.outbox.send(pid, pid, EventKind::Module(code));
         }
         Some(self.indices[&key])
@@ -241,7 +241,7 @@ impl<'k> StartupTimer<'k> {
             }));
             return None;
         };
-        let bias = start.wrapping_sub(self.books.files[file].first_page);
+        let bias = start.wrapping_sub(self.costs.files[file].first_page);
         let markers = self.add_markers(pid, tid, file, bias).unwrap_or_else(|error| {
             let cause = without_number(&error);
             self.failures.insert(format!("The constructors of {name} were not timed: {cause}."));
@@ -259,7 +259,7 @@ impl<'k> StartupTimer<'k> {
         bias: u64,
     ) -> io::Result<Option<Markers>> {
         let (kernel, File { init_array, has_own_init_function, .. }) =
-            (self.kernel, &self.books.files[file]);
+            (self.kernel, &self.costs.files[file]);
         let Some((array, size)) = *init_array else {
             return if *has_own_init_function {
                 Err(io::Error::other("it has only a DT_INIT function"))
@@ -294,7 +294,7 @@ impl<'k> StartupTimer<'k> {
     /// If this fails, the markers stay and do no harm.
     fn remove_markers(&self, tid: Tid, file: usize, bias: u64) {
         for entry in
-            self.books.files[file].init_array.into_iter().flat_map(|(array, size)| [size, array])
+            self.costs.files[file].init_array.into_iter().flat_map(|(array, size)| [size, array])
         {
             let _ = self.kernel.write(
                 tid,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use super::clock::{Clock, Span};
 use super::files::File;
-use super::loading::{Books, Loads, Object, Step};
+use super::loading::{Loads, Object, StartupCosts, Step};
 use crate::elf::DynamicEntry;
 use crate::model::ObjectStartup;
 use crate::patch::Markers;
@@ -25,7 +25,7 @@ const BARE: usize = 3;
 
 /// Each file has one constructor, and the program needs `a.so`. Times are in seconds.
 struct Timeline {
-    books: Books,
+    costs: StartupCosts,
     loads: Loads,
     memory: RefCell<BTreeMap<u64, u64>>,
 }
@@ -54,12 +54,14 @@ impl Timeline {
             file.needed.extend((index == PROGRAM).then(|| "a.so".into()));
             file
         };
-        let mut books =
-            Books { files: NAMES.into_iter().enumerate().map(file).collect(), ..Books::default() };
-        let loads = Loads::of_program(vec![object(PROGRAM)], &mut books);
+        let mut costs = StartupCosts {
+            files: NAMES.into_iter().enumerate().map(file).collect(),
+            ..StartupCosts::default()
+        };
+        let loads = Loads::of_program(vec![object(PROGRAM)], &mut costs);
         let words = (0..NAMES.len())
             .flat_map(|at| [(bias(at) + ARRAY, bias(at) + CONSTRUCTOR), (bias(at) + WORD, 0)]);
-        Self { books, loads, memory: RefCell::new(words.collect()) }
+        Self { costs, loads, memory: RefCell::new(words.collect()) }
     }
 
     /// The program starts with nothing but itself, in 3 s.
@@ -72,7 +74,7 @@ impl Timeline {
     fn after(&mut self, seconds: u64, step: Step) -> &mut Self {
         self.loads.pending += Span { nanoseconds: seconds * 1_000_000_000, stops: 1 };
         self.loads
-            .step(step, &mut self.books, &|address| self.memory.borrow().get(&address).copied());
+            .step(step, &mut self.costs, &|address| self.memory.borrow().get(&address).copied());
         self
     }
 
@@ -103,7 +105,7 @@ impl Timeline {
     }
 
     fn figures(&self, file: usize) -> ObjectStartup {
-        self.books.files[file].figures(0)
+        self.costs.files[file].figures(0)
     }
 
     fn times(&self, file: usize) -> (f64, Option<f64>, Option<f64>) {
@@ -113,7 +115,7 @@ impl Timeline {
 
     /// Before main, in dlopen, and unattributed.
     fn totals(&self) -> [f64; 3] {
-        [self.books.before_main, self.books.in_dlopen, self.books.unattributed]
+        [self.costs.before_main, self.costs.in_dlopen, self.costs.unattributed]
             .map(|span| span.seconds(0))
     }
 }
@@ -191,7 +193,7 @@ fn nor_is_its_time_before_a_dlclose_or_after_loading_an_object_that_shows_no_ste
 #[test]
 fn the_relocation_of_an_unknown_object_or_one_that_runs_into_an_init_function_is_no_ones() {
     let mut timeline = Timeline::in_main();
-    timeline.books.files[BARE].has_own_init_function = true;
+    timeline.costs.files[BARE].has_own_init_function = true;
     timeline
         .map(0, 0, BARE)
         .map(0, 0, B)

@@ -307,7 +307,7 @@ impl<'k, S, P> Tracer<'k, S, P> {
         interference.insert(format!(
             "A thread got signals faster than it can take them while it is traced, at most {} a \
              second, so soprof stopped tracing it and what it starts.",
-            storm::MOST_SIGNALS_A_SECOND
+            storm::MAX_SIGNALS_A_SECOND
         ));
         threads.remove(tid)
     }

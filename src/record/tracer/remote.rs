@@ -9,7 +9,7 @@ use super::syscall::restarted;
 use super::wait::await_stop;
 use crate::record::kernel::{Call, Kernel, Registers, Resume, Stop, Tid, TraceOptions};
 
-/// The frames of the calls and the scratch room lie within so many bytes below the stack pointer.
+/// The frames of the calls and the scratch room lie within this many bytes below the stack pointer.
 const STACK_BYTES: u64 = 1024;
 
 /// The thread must be held, or be where it can lose what a system call changes: at its start, or in the

@@ -20,9 +20,9 @@ use crate::record::kernel::{Kernel, Position, Stop, Tid};
 
 /// A retry can fail with EINTR although no stop follows, if another thread has taken the signal that
 /// woke it. After more such failures in a row than this, the error is taken to be the call's own.
-const MOST_UNEXPLAINED_FAILURES: u32 = 4;
+const MAX_UNEXPLAINED_FAILURES: u32 = 4;
 /// A handler that has not returned after this many stops is taken to have left by `longjmp`.
-const MOST_STOPS_IN_HANDLER: u32 = 200;
+const MAX_STOPS_IN_HANDLER: u32 = 200;
 
 /// The thread that has stopped, and what a restart needs from the tracer.
 pub struct Context<'c> {
@@ -251,7 +251,7 @@ impl SyscallRestart {
         retry.is_ready = has_more && (is_piece_whole || matches!(retry.kind, Kind::Poll(_)));
         retry.unexplained_failures =
             if has_failed && !was_interrupted { retry.unexplained_failures + 1 } else { 0 };
-        if has_more || has_failed && retry.unexplained_failures <= MOST_UNEXPLAINED_FAILURES {
+        if has_more || has_failed && retry.unexplained_failures <= MAX_UNEXPLAINED_FAILURES {
             // If another thread has taken the signal, no stop would follow at which to retry.
             kernel.interrupt(tid);
             self.retry = Some(Retry { phase: Phase::CutShort, ..retry });
@@ -266,7 +266,7 @@ impl Handler {
         let is_back = now.stack_pointer == self.returns_to.stack_pointer
             && self.returns_to.pc.wrapping_sub(now.pc) <= 4;
         self.stops += 1;
-        self.stops > MOST_STOPS_IN_HANDLER || std::mem::replace(&mut self.has_returned, is_back)
+        self.stops > MAX_STOPS_IN_HANDLER || std::mem::replace(&mut self.has_returned, is_back)
     }
 }
 

@@ -5,7 +5,7 @@
 
 use crate::record::kernel::{Kernel, Position, SignalSource, Tid};
 
-pub const MOST_SIGNALS_A_SECOND: u64 = 10_000;
+pub const MAX_SIGNALS_A_SECOND: u64 = 10_000;
 /// A burst that is shorter than this is no storm.
 const WINDOW_NANOSECONDS: u64 = 200_000_000;
 /// Only one signal in this many is looked at, which keeps the others cheap.
@@ -60,9 +60,9 @@ impl SignalRate {
         let exceeds = |rate: u64, time: u64| signals * 1_000_000_000 > rate.saturating_mul(time);
         // On a slow machine, the stops themselves keep the rate below the limit. A tight loop also stays
         // at one instruction, but has much CPU time between its signals.
-        exceeds(MOST_SIGNALS_A_SECOND, elapsed)
+        exceeds(MAX_SIGNALS_A_SECOND, elapsed)
             || self.looks_at_last_position >= LOOKS_WITHOUT_PROGRESS
-                && exceeds(MOST_SIGNALS_A_SECOND, ran)
-                && exceeds(MOST_SIGNALS_A_SECOND / 10, elapsed)
+                && exceeds(MAX_SIGNALS_A_SECOND, ran)
+                && exceeds(MAX_SIGNALS_A_SECOND / 10, elapsed)
     }
 }

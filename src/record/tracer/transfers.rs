@@ -9,8 +9,8 @@ use super::syscall::Syscall;
 use crate::record::kernel::{Call, Descriptor, Kernel, Tid};
 
 /// No call moves more bytes than this at once.
-const MOST_BYTES: u64 = 0x7fff_f000;
-const MOST_VECTORS: u64 = 1024;
+const MAX_BYTES: u64 = 0x7fff_f000;
+const MAX_VECTORS: u64 = 1024;
 const MMSGHDR_BYTES: u64 = 64;
 const IO_EVENT_BYTES: u64 = 32;
 const IORING_ENTER_GETEVENTS: u64 = 1;
@@ -143,7 +143,7 @@ impl Transfer<'_> {
             Buffer::Plain { address, length } => vec![[address, length]],
             Buffer::Vectors { address, count } => {
                 let bytes =
-                    self.kernel.read(self.tid, address, 16 * count.min(MOST_VECTORS) as usize);
+                    self.kernel.read(self.tid, address, 16 * count.min(MAX_VECTORS) as usize);
                 let words = bytes.as_chunks().0.as_chunks().0.iter();
                 words.map(|pair: &[_; 2]| pair.map(u64::from_le_bytes)).collect()
             }
@@ -151,7 +151,7 @@ impl Transfer<'_> {
         let mut skipped = done;
         for [address, length] in pieces {
             if skipped < length {
-                let length = (length - skipped).min(MOST_BYTES.saturating_sub(done));
+                let length = (length - skipped).min(MAX_BYTES.saturating_sub(done));
                 return (length > 0).then_some((address + skipped, length));
             }
             skipped -= length;
@@ -164,7 +164,7 @@ impl Transfer<'_> {
     fn advanced(&self, pointer: Option<(usize, u64)>, count: usize) -> Option<Call> {
         let mut arguments = self.call.arguments;
         arguments[count] =
-            arguments[count].min(MOST_BYTES).checked_sub(self.done).filter(|&left| left > 0)?;
+            arguments[count].min(MAX_BYTES).checked_sub(self.done).filter(|&left| left > 0)?;
         if let Some((pointer, size)) = pointer {
             arguments[pointer] += self.done * size;
         }
@@ -236,7 +236,7 @@ impl Transfer<'_> {
     fn other_messages(&self, ending_flags: i32) -> Option<Rest> {
         let (number, mut arguments) = (self.call.number, self.call.arguments);
         arguments[2] = u64::from(arguments[2] as u32)
-            .min(MOST_VECTORS)
+            .min(MAX_VECTORS)
             .checked_sub(self.done)
             .filter(|&left| left > 0)?;
         arguments[1] += self.done * MMSGHDR_BYTES;

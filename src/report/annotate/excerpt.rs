@@ -40,7 +40,7 @@ impl Excerpt {
         }
     }
 
-    /// If more than so many rows are of files that were not found, it keeps only the hottest of those.
+    /// If more than this many rows are of files that were not found, it keeps only the hottest of those.
     /// Returns whether it has.
     pub fn thin_out_missing_source(&mut self, listing: &Listing, most: usize) -> bool {
         let is_missing = |file: &SourceFile| {

@@ -16,7 +16,7 @@ use excerpt::{Excerpt, HOTTEST_ROWS, hottest};
 /// In a listing with more rows than this, the eye needs help to find the hottest.
 const LONG_LISTING: usize = 60;
 /// With more lines than this whose source is missing, only the hottest of them are shown.
-const MOST_BARE_LINES: usize = 20;
+const MAX_BARE_LINES: usize = 20;
 
 #[derive(Clone, Copy)]
 pub struct ListingStyle {
@@ -109,7 +109,7 @@ fn write_listing(
     let mut way_out = "`| less` or -o FILE gives all";
     if !is_named
         && excerpt
-            .thin_out_missing_source(listing, if is_brief { HOTTEST_ROWS } else { MOST_BARE_LINES })
+            .thin_out_missing_source(listing, if is_brief { HOTTEST_ROWS } else { MAX_BARE_LINES })
     {
         way_out = "--function NAME with `| less` or -o FILE gives all";
     }

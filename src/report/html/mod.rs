@@ -31,10 +31,10 @@ const SCRIPTS: [&str; 12] = [
     include_str!("main.js"),
 ];
 /// More than this many boxes cannot be read on a screen.
-const MOST_NODES: usize = 36;
+const MAX_NODES: usize = 36;
 /// The layout takes seconds beyond this many.
-const MOST_NODES_ON_REQUEST: usize = 100;
-const MOST_FLAME_BOXES: usize = 200_000;
+const MAX_NODES_ON_REQUEST: usize = 100;
+const MAX_FLAME_BOXES: usize = 200_000;
 
 pub fn write(profile: &Profile, style: Style, out: &mut dyn Write) -> io::Result<()> {
     // The template is split first, so that no inserted text is searched for placeholders.
@@ -67,9 +67,9 @@ fn data(profile: &Profile, style: Style) -> Value {
             views::call_sites(profile, call)
         ])
     });
-    let most_nodes = style.graph_nodes.map_or(MOST_NODES, |nodes| nodes.min(MOST_NODES_ON_REQUEST));
+    let most_nodes = style.graph_nodes.map_or(MAX_NODES, |nodes| nodes.min(MAX_NODES_ON_REQUEST));
     let (boxes, ends) = flame_tree::of(profile);
-    let is_whole = boxes.len() <= MOST_FLAME_BOXES;
+    let is_whole = boxes.len() <= MAX_FLAME_BOXES;
     let scale = Scale::of(profile);
     let mut data = json!({
         "source": profile.source.description(),
@@ -171,7 +171,7 @@ fn function(profile: &Profile, function: &Function) -> Value {
 /// Each box as its function or label, its depth, its offset and its samples.
 fn flame(profile: &Profile, mut boxes: Vec<flame_tree::FlameBox>) -> Vec<Value> {
     let mut least = 1;
-    while boxes.len() > MOST_FLAME_BOXES {
+    while boxes.len() > MAX_FLAME_BOXES {
         least *= 2;
         boxes.retain(|flame| flame.samples >= least);
     }

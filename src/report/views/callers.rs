@@ -16,8 +16,8 @@ use crate::paths::base_name;
 use crate::report::{how_totals_are_known, omission};
 
 const UNASKED_FUNCTIONS: usize = 3;
-const MOST_FUNCTIONS: usize = 20;
-const MOST_ROWS: usize = 10;
+const MAX_FUNCTIONS: usize = 20;
+const MAX_ROWS: usize = 10;
 
 pub fn write(page: &mut Page) -> io::Result<()> {
     let profile = page.profile;
@@ -30,7 +30,7 @@ pub fn write(page: &mut Page) -> io::Result<()> {
         chosen.truncate(UNASKED_FUNCTIONS);
     }
     let (incoming, outgoing) = (CallIndex::by_callee(profile), CallIndex::by_caller(profile));
-    for function in chosen.iter().take(MOST_FUNCTIONS) {
+    for function in chosen.iter().take(MAX_FUNCTIONS) {
         heading(page, function)?;
         let calls =
             |index: &CallIndex| index.of(function.id).map(|at| &profile.calls[at]).collect();
@@ -39,7 +39,7 @@ pub fn write(page: &mut Page) -> io::Result<()> {
         side(page, "calls", calls(&outgoing), |call| Some(call.callee))?;
         page.out.end()?;
     }
-    if let more @ 1.. = chosen.len().saturating_sub(MOST_FUNCTIONS) {
+    if let more @ 1.. = chosen.len().saturating_sub(MAX_FUNCTIONS) {
         page.paragraph(&format!("{more} more functions match, with smaller totals."))?;
     }
     omission(profile).iter().try_for_each(|sentence| page.paragraph(sentence))?;
@@ -78,7 +78,7 @@ fn side(
     other: fn(&Call) -> Option<FunctionId>,
 ) -> io::Result<()> {
     calls.sort_by(|a, b| b.samples.total_cmp(&a.samples).then(b.count.cmp(&a.count)));
-    let usual = if calls.len() > MOST_ROWS + 1 { MOST_ROWS } else { usize::MAX };
+    let usual = if calls.len() > MAX_ROWS + 1 { MAX_ROWS } else { usize::MAX };
     let rest = calls.split_off(page.screen.most_calls.unwrap_or(usual).min(calls.len()));
     let row = |call: &&Call| Row {
         name: other(call)
@@ -126,7 +126,7 @@ fn under(page: &mut Page, function: &Function) -> io::Result<()> {
     }
     let mut totals = Vec::from_iter(totals);
     totals.sort_by_key(|&(_, samples)| Reverse(samples));
-    let rest = totals.split_off(totals.len().min(MOST_ROWS));
+    let rest = totals.split_off(totals.len().min(MAX_ROWS));
     let row = |(id, samples): (FunctionId, u64)| Row {
         name: profile.functions[id].label().into(),
         remark: printable(base_name(profile.functions[id].file.as_deref().unwrap_or(""))).into(),

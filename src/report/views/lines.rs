@@ -10,10 +10,10 @@ use crate::model::{CallingLine, Function, FunctionId, Line, ScriptLine};
 use crate::paths::base_name;
 use crate::report::{library_name, shorten};
 
-const MOST_CALLING_LINES: usize = 3;
-const MOST_SCRIPT_LINES: usize = 5;
-const LEAST_NAME: usize = 4;
-const LEAST_WIDTH_FOR_LIBRARY: usize = 72;
+const MAX_CALLING_LINES: usize = 3;
+const MAX_SCRIPT_LINES: usize = 5;
+const MIN_NAME: usize = 4;
+const MIN_WIDTH_FOR_LIBRARY: usize = 72;
 
 /// The lines of the user's libraries that spend most time outside them.
 pub fn calling(page: &Page) -> Vec<Row> {
@@ -25,7 +25,7 @@ pub fn calling(page: &Page) -> Vec<Row> {
         ..figures(page, line.samples)
     };
     let costly = profile.calling_lines.iter().filter(|line| is_costly(page, line.samples));
-    costly.take(MOST_CALLING_LINES).map(row).collect()
+    costly.take(MAX_CALLING_LINES).map(row).collect()
 }
 
 /// Also returns the heading of the names, which line up in two columns.
@@ -33,7 +33,7 @@ pub fn of_script(page: &Page) -> (String, Vec<Row>) {
     const HEADING: &str = "script line";
     let (profile, width) = (page.profile, page.screen.width);
     let costly = profile.script_lines.iter().filter(|line| is_costly(page, line.samples));
-    let lines = Vec::from_iter(costly.take(MOST_SCRIPT_LINES));
+    let lines = Vec::from_iter(costly.take(MAX_SCRIPT_LINES));
     let label = |line: &&ScriptLine| {
         let function = profile.functions[line.function].label();
         let Some((file, number)) = &line.line else { return shorten(&function, width / 4) };
@@ -43,7 +43,7 @@ pub fn of_script(page: &Page) -> (String, Vec<Row>) {
         let name = name.split_once(" (").map_or(name, |(name, _)| name);
         let name = name.rsplit_once("<locals>.").map_or(name, |(_, name)| name);
         match (width / 4).saturating_sub(place.chars().count() + 1) {
-            room @ LEAST_NAME.. => format!("{place} {}", shorten(name, room)),
+            room @ MIN_NAME.. => format!("{place} {}", shorten(name, room)),
             _ => place,
         }
     };
@@ -59,7 +59,7 @@ pub fn of_script(page: &Page) -> (String, Vec<Row>) {
             true => Row {
                 lead: format!("{label:column$}  {share:3.0}% "),
                 name: native.map_or("the interpreter".into(), native_name),
-                remark: if width < LEAST_WIDTH_FOR_LIBRARY {
+                remark: if width < MIN_WIDTH_FOR_LIBRARY {
                     String::new()
                 } else {
                     shorten(&library_name(library), width / 5 + 1)

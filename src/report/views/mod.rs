@@ -51,7 +51,7 @@ impl Default for Screen {
 pub use callers::sites as call_sites;
 pub use hottest::time_per_call;
 pub use names::fit as fit_names;
-pub use summary::{MOST_FUNCTIONS as SUMMARY_ROWS, imbalance};
+pub use summary::{MAX_FUNCTIONS as SUMMARY_ROWS, imbalance};
 
 pub fn write(
     profile: &Profile,

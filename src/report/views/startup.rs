@@ -9,9 +9,9 @@ use crate::model::{Note, NoteKind};
 use crate::report::startup::{self, Table};
 use crate::report::{shorten, title};
 
-const MOST_OBJECTS: usize = 10;
+const MAX_OBJECTS: usize = 10;
 /// On a narrower screen, the names need the room of the numbers of relocations.
-const LEAST_WIDTH_FOR_COUNTS: usize = 96;
+const MIN_WIDTH_FOR_COUNTS: usize = 96;
 const COUNT_COLUMNS: std::ops::Range<usize> = 4..6;
 
 pub fn is_shown(note: &Note) -> bool {
@@ -25,9 +25,9 @@ pub fn write(page: &mut Page) -> io::Result<()> {
     let (profile, inputs) = (page.profile, printable(&page.screen.inputs));
     page.heading(&printable(&title(profile)))?;
     page.paragraph(&profile.startup.map_or("Loading was not timed.".into(), startup::totals))?;
-    let mut objects = startup::objects(profile, MOST_OBJECTS);
+    let mut objects = startup::objects(profile, MAX_OBJECTS);
     let legend = startup::legend(&objects);
-    if page.screen.width < LEAST_WIDTH_FOR_COUNTS {
+    if page.screen.width < MIN_WIDTH_FOR_COUNTS {
         objects.rows.iter_mut().for_each(|row| row[COUNT_COLUMNS].fill(String::new()));
     }
     if !objects.rows.is_empty() {

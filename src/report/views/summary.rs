@@ -16,12 +16,12 @@ use crate::model::{
 use crate::paths::base_name;
 use crate::report::{omission, shorten, title, units};
 
-const MOST_LINES: usize = 40;
-pub const MOST_FUNCTIONS: usize = 10;
-const LEAST_FUNCTIONS: usize = 3;
-const MOST_LIBRARIES: usize = 4;
-const MOST_PATH_LINES: usize = 2;
-const MOST_NOTE_LINES: usize = 7;
+const MAX_LINES: usize = 40;
+pub const MAX_FUNCTIONS: usize = 10;
+const MIN_FUNCTIONS: usize = 3;
+const MAX_LIBRARIES: usize = 4;
+const MAX_PATH_LINES: usize = 2;
+const MAX_NOTE_LINES: usize = 7;
 
 pub fn write(page: &mut Page) -> io::Result<()> {
     let (profile, width) = (page.profile, page.screen.width);
@@ -42,15 +42,15 @@ pub fn write(page: &mut Page) -> io::Result<()> {
         + size(notes.len(), 1)
         + size(next.len(), 1);
     let room = |libraries: &[Row], path: &[String]| {
-        MOST_LINES.saturating_sub(fixed + size(libraries.len(), 2) + size(path.len(), 2))
+        MAX_LINES.saturating_sub(fixed + size(libraries.len(), 2) + size(path.len(), 2))
     };
-    if room(&libraries, &path) < LEAST_FUNCTIONS {
+    if room(&libraries, &path) < MIN_FUNCTIONS {
         path.clear();
     }
-    if room(&libraries, &path) < LEAST_FUNCTIONS {
+    if room(&libraries, &path) < MIN_FUNCTIONS {
         libraries.clear();
     }
-    let rows = |room: usize| hottest::rows(page, room.clamp(LEAST_FUNCTIONS, MOST_FUNCTIONS));
+    let rows = |room: usize| hottest::rows(page, room.clamp(MIN_FUNCTIONS, MAX_FUNCTIONS));
     let mut functions = rows(room(&libraries, &path));
     if hottest::legend(&functions).is_some() {
         functions = rows(room(&libraries, &path).saturating_sub(1));
@@ -209,8 +209,8 @@ fn libraries(page: &Page) -> Vec<Row> {
         .map(|(object, samples)| (samples, printable(base_name(&object.path)).into_owned()))
         .collect();
     all.sort_by(|a, b| b.0.cmp(&a.0).then(a.1.cmp(&b.1)));
-    if all.len() > MOST_LIBRARIES + 1 {
-        let rest = all.split_off(MOST_LIBRARIES);
+    if all.len() > MAX_LIBRARIES + 1 {
+        let rest = all.split_off(MAX_LIBRARIES);
         all.push((rest.iter().map(|(samples, _)| samples).sum(), format!("{} more", rest.len())));
     }
     let row = |(samples, name): (u64, String)| Row {
@@ -241,7 +241,7 @@ fn hottest_path(page: &Page) -> Vec<String> {
         .max(labels.len().saturating_sub(width));
     let lines = (start..labels.len())
         .map(from)
-        .find(|lines| lines.len() <= MOST_PATH_LINES)
+        .find(|lines| lines.len() <= MAX_PATH_LINES)
         .filter(|_| labels.len() > 1);
     let Some(lines) = lines else { return Vec::new() };
     let heading = format!("Hottest path ({})", page.total_share(samples as f64));
@@ -270,12 +270,12 @@ fn shown_notes<'p>(profile: &'p Profile, screen: &Screen) -> (Vec<String>, Vec<&
             kept_free = 0;
         }
         let taken = if lines.is_empty() { 0 } else { lines.len() + kept_free };
-        if lines.is_empty() && !note.minor && more.len() > MOST_NOTE_LINES {
-            more.truncate(MOST_NOTE_LINES - 1);
+        if lines.is_empty() && !note.minor && more.len() > MAX_NOTE_LINES {
+            more.truncate(MAX_NOTE_LINES - 1);
             more.push("  …".into());
             left_out.push(note);
         }
-        if note.minor || taken + more.len() > MOST_NOTE_LINES {
+        if note.minor || taken + more.len() > MAX_NOTE_LINES {
             left_out.push(note);
         } else {
             lines.extend(more);
@@ -371,7 +371,7 @@ fn pattern_for(function: &Function, profile: &Profile) -> Option<String> {
 
 /// A word of its name that no other function has in its name or symbols.
 fn telling_word<'p>(function: &'p Function, profile: &Profile) -> Option<&'p str> {
-    const MOST_TRIED: usize = 8;
+    const MAX_TRIED: usize = 8;
     let is_shared = |word: &str| {
         profile.functions.iter().filter(|other| other.id != function.id).any(|other| {
             let mut names = [&other.name].into_iter().chain(&other.symbol).chain(&other.aliases);
@@ -382,5 +382,5 @@ fn telling_word<'p>(function: &'p Function, profile: &Profile) -> Option<&'p str
     let endings = paths.flat_map(|path| {
         path.rmatch_indices("::").map(|(scope_end, _)| &path[scope_end + 2..]).chain([path])
     });
-    endings.filter(|word| word.len() > 3).take(MOST_TRIED).find(|word| !is_shared(word))
+    endings.filter(|word| word.len() > 3).take(MAX_TRIED).find(|word| !is_shared(word))
 }

@@ -8,8 +8,8 @@ use crate::report::columns::{DIM, heat};
 use crate::report::shorten;
 
 /// A name is worth more than the remark after it, but on a narrow screen both give way.
-const LEAST_NAME: usize = 24;
-const MOST_REMARK: usize = 30;
+const MIN_NAME: usize = 24;
+const MAX_REMARK: usize = 30;
 const GAP: usize = 2;
 
 #[derive(Default)]
@@ -49,7 +49,7 @@ pub fn write(page: &mut Page, headings: &[&str], rows: &[Row]) -> io::Result<Vec
         .unwrap_or(0);
     let widest_remark =
         rows.iter().map(|row| length(&row.remark)).max().filter(|&widest| widest > 0);
-    let claimed = room.saturating_sub(LEAST_NAME + GAP).max(room * 2 / 5).min(MOST_REMARK);
+    let claimed = room.saturating_sub(MIN_NAME + GAP).max(room * 2 / 5).min(MAX_REMARK);
     let spare = room.saturating_sub(widest_name + GAP).max(claimed);
     let remark_width =
         widest_remark.map_or(0, |widest| widest.max(length(remark_heading)).min(spare));

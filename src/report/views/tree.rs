@@ -13,11 +13,11 @@ use crate::report::call_paths::{self, CallPath, Step};
 use crate::report::{how_totals_are_known, omission, title};
 
 /// Of what is shown. A smaller branch is folded with its like.
-const LEAST_SHARE: f64 = 0.01;
+const MIN_SHARE: f64 = 0.01;
 /// A frame passes time on if one callee has this much of it.
 const PASSED_SHARE: f64 = 0.98;
 /// Fewer such frames in a row keep their own lines.
-const LEAST_FOLDED: usize = 3;
+const MIN_FOLDED: usize = 3;
 const ROOT: usize = 0;
 
 struct Node {
@@ -123,8 +123,8 @@ pub fn write(page: &mut Page) -> io::Result<()> {
                 (total, 0, format!("{branches} more"), String::new())
             }
             Entry::Node(first) => {
-                let run = passing_run(&nodes, first);
-                let folded = if run.len() > LEAST_FOLDED { run.len() - 1 } else { 0 };
+                let run = pass_through_chain(&nodes, first);
+                let folded = if run.len() > MIN_FOLDED { run.len() - 1 } else { 0 };
                 let (node, last) = (&nodes[first], run[folded]);
                 let mark = if node.is_recursive { " ↻" } else { "" };
                 let name = node.step.label(profile).into_owned();
@@ -171,7 +171,7 @@ enum Entry {
 /// What hangs under `parent`, the last first. Each has what leads its line and its children's lines.
 fn entries(nodes: &[Node], parent: usize, indent: Option<&str>) -> Vec<(Entry, String, String)> {
     let children = &nodes[parent].children;
-    let least = LEAST_SHARE * nodes[ROOT].total as f64;
+    let least = MIN_SHARE * nodes[ROOT].total as f64;
     let (large, small) =
         children.split_at(children.partition_point(|&at| nodes[at].total as f64 >= least));
     let total = small.iter().map(|&at| nodes[at].total).sum();
@@ -187,7 +187,7 @@ fn entries(nodes: &[Node], parent: usize, indent: Option<&str>) -> Vec<(Entry, S
 
 /// Returns `first` and its chain of callees that keep nearly all of its time. The chain ends at a
 /// script frame or a timed function.
-fn passing_run(nodes: &[Node], first: usize) -> Vec<usize> {
+fn pass_through_chain(nodes: &[Node], first: usize) -> Vec<usize> {
     let least = PASSED_SHARE * nodes[first].total as f64;
     let next = |&at: &usize| {
         let child = *nodes[at].children.first()?;

@@ -5,7 +5,7 @@ use std::mem::take;
 use super::layout::{self, Field};
 use super::objects::Heap;
 use crate::model::NamedPlace;
-use crate::scripts::{Activation, Anchor, MOST_FRAMES};
+use crate::scripts::{Activation, Anchor, MAX_FRAMES};
 
 /// The import system's frames are in this file, and in one whose name goes on with `_external`.
 const IMPORT_SYSTEM: &str = "<frozen importlib._bootstrap";
@@ -23,7 +23,7 @@ pub fn walk(heap: &mut Heap, state: u64) -> Option<Vec<Activation>> {
         _ => record,
     };
     let (mut activations, mut frames) = (Vec::<Activation>::new(), Vec::new());
-    for _ in 0..MOST_FRAMES {
+    for _ in 0..MAX_FRAMES {
         if frame == 0 {
             return frames.is_empty().then(|| named(activations));
         }

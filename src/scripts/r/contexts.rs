@@ -10,7 +10,7 @@ use super::sources::{Sources, Span, instruction_index, reference_in_bytecode};
 use crate::elf::Architecture;
 use crate::model::{FunctionKind, NamedPlace};
 use crate::scripts::memory::Thread;
-use crate::scripts::{Activation, Anchor, MOST_FRAMES};
+use crate::scripts::{Activation, Anchor, MAX_FRAMES};
 
 /// These are offsets in `RCNTXT`, of R's `Defn.h`.
 pub const NEXT: u64 = 0;
@@ -87,7 +87,7 @@ pub fn walk(
 ) -> Option<Vec<Activation>> {
     let stack = thread.stack_addresses();
     let chain = std::iter::successors(Some(innermost), |&at| heap.reader.word(at, NEXT));
-    let mut contexts = Vec::from_iter(chain.take(MOST_FRAMES));
+    let mut contexts = Vec::from_iter(chain.take(MAX_FRAMES));
     // R has one thread. For any other, the contexts are changing and none of its business.
     if !contexts.iter().any(|context| stack.contains(context)) {
         return Some(Vec::new());

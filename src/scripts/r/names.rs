@@ -6,7 +6,7 @@ use super::objects::{CALL, CAR, CDR, CLOSURE, ENVIRONMENT, Heap, PAIR, TAG};
 
 const ANONYMOUS: &str = "<Anonymous>";
 /// Functions are hardly ever nested more deeply in their source.
-const MOST_ENCLOSURES: usize = 20;
+const MAX_ENCLOSURES: usize = 20;
 
 pub struct Names {
     base_namespace: u64,
@@ -23,7 +23,7 @@ impl Names {
     pub fn of_closure(&mut self, heap: &mut Heap, closure: u64, call: u64) -> Option<String> {
         let environment = heap.field(closure, CLOSURE, TAG)?;
         let name = called_name(heap, call).unwrap_or_else(|| ANONYMOUS.into());
-        Some(match self.package(heap, environment, MOST_ENCLOSURES) {
+        Some(match self.package(heap, environment, MAX_ENCLOSURES) {
             Some(package) => format!("r::{package}::{name}"),
             None => format!("r::{name}"),
         })

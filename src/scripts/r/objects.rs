@@ -24,7 +24,7 @@ pub const TAG: u64 = 48;
 pub const LENGTH: u64 = 32;
 pub const ELEMENTS: u64 = 48;
 /// No list of attributes or of a function's variables is followed further than this.
-const MOST_PAIRS: usize = 1000;
+const MAX_PAIRS: usize = 1000;
 
 pub struct Heap<'h, 'm> {
     pub reader: &'h mut Reader<'m>,
@@ -75,7 +75,7 @@ impl Heap<'_, '_> {
     }
 
     fn look_up(&mut self, mut pair: u64, name: &str) -> Option<u64> {
-        for _ in 0..MOST_PAIRS {
+        for _ in 0..MAX_PAIRS {
             let symbol = self.field(pair, PAIR, TAG)?;
             if self.symbol_name(symbol).is_some_and(|found| found == name) {
                 return self.reader.word(pair, CAR);

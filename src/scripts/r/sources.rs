@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::objects::{BYTECODE, CAR, CDR, ELEMENTS, Heap, INTEGERS, LENGTH, LIST};
 
 /// The compiler puts the tables of locations last among a function's constants.
-const MOST_TABLES: u64 = 4;
+const MAX_TABLES: u64 = 4;
 const INSTRUCTION_BYTES: u64 = 8;
 
 /// A range of a source file.
@@ -57,7 +57,7 @@ pub fn instruction_index(heap: &mut Heap, body: u64, pc_address: u64) -> Option<
 pub fn reference_in_bytecode(heap: &mut Heap, body: u64, instruction: u64) -> Option<u64> {
     let constants = heap.field(body, BYTECODE, CDR)?;
     let count = heap.field(constants, LIST, LENGTH)?;
-    let table = (count.saturating_sub(MOST_TABLES)..count).rev().find_map(|index| {
+    let table = (count.saturating_sub(MAX_TABLES)..count).rev().find_map(|index| {
         let constant = heap.element(constants, LIST, index).filter(|&at| heap.is(at, INTEGERS))?;
         let class = heap.attribute(constant, "class")?;
         (heap.first_string(class)? == "srcrefsIndex").then_some(constant)

@@ -10,7 +10,7 @@ use crate::patch::landing_pads::LandingPads;
 use crate::patch::routing::IndirectJump;
 use crate::patch::survey::{Role, Survey, within};
 
-/// A compiler jumps to a case within so many instructions of taking its base address.
+/// A compiler jumps to a case within this many instructions of taking its base address.
 const LONGEST_DISPATCH: usize = 16;
 
 pub struct Entrances {

@@ -15,7 +15,7 @@ use crate::patch::routing::Route;
 use crate::patch::survey::Role;
 
 /// `tbz` reaches 32 KiB, and no instruction's copy has more than 160 bytes with its probes.
-const MOST_WORDS_IN_REACH: usize = 200;
+const MAX_WORDS_IN_REACH: usize = 200;
 const LONGEST_PLT_STUB: u64 = 24;
 
 struct Copier<'c, 's, 'a> {
@@ -180,7 +180,7 @@ impl Copier<'_, '_, '_> {
         let code = self.writer.code.map_to_original(address, 4);
         if let (Kind::Conditional, Some(target)) = (jump.kind, jump.direct_target()) {
             let without_distance = shifted(word, address.wrapping_sub(target) as i64);
-            if let Some(label) = inner.filter(|_| self.body.words.len() <= MOST_WORDS_IN_REACH) {
+            if let Some(label) = inner.filter(|_| self.body.words.len() <= MAX_WORDS_IN_REACH) {
                 return self.forward.push((code.forward_branch(without_distance), label));
             }
             code.words(&[shifted(without_distance, 8), shifted(B, 8)]);

@@ -95,7 +95,7 @@ impl Placer<'_> {
         entry + usize::from(self.body.code[entry].code() == Code::Endbr64 && is_alone)
     }
 
-    /// Returns the instructions from `first` on that make room for so many `bytes`, with any padding
+    /// Returns the instructions from `first` on that make room for this many `bytes`, with any padding
     /// after the function.
     fn room(&self, first: usize, bytes: u64, tolerance: Tolerance) -> Option<Range<usize>> {
         let end = self.body.code[first].ip() + bytes;

@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 
 use crate::patch::branch::{Branch, Kind};
 use crate::patch::landing_pads::LandingPads;
-use crate::patch::survey::{MOST_TABLE_ENTRIES, Survey, within};
+use crate::patch::survey::{MAX_TABLE_ENTRIES, Survey, within};
 use crate::patch::x86::flags::{self, INCREMENTED};
 
 pub struct Entrances {
@@ -42,7 +42,7 @@ fn cases(survey: &Survey) -> impl Iterator<Item = u64> {
     let ends = survey.taken.iter().copied().skip(1).chain([u64::MAX]);
     survey.taken.iter().zip(ends).flat_map(move |(&table, end)| {
         let entries = file.bytes_from(table).unwrap_or_default().as_chunks().0.iter();
-        let entries = entries.take(MOST_TABLE_ENTRIES.min(((end - table) / 4) as usize));
+        let entries = entries.take(MAX_TABLE_ENTRIES.min(((end - table) / 4) as usize));
         let targets =
             entries.map(move |&at| table.wrapping_add_signed(i32::from_le_bytes(at).into()));
         targets.take_while(|&target| file.is_code(target))

@@ -58,7 +58,7 @@ pub fn routines(settings: TimingSettings, start: u32) -> Result<(Vec<u8>, Routin
     a.set_label(&mut arena)?;
     a.dq(&[0])?;
     a.set_label(&mut targets)?;
-    a.dq(&[0; 2 * MOST_TARGETS as usize])?;
+    a.dq(&[0; 2 * MAX_TARGETS as usize])?;
     let assembled =
         a.assemble_options(start.into(), BlockEncoderOptions::RETURN_NEW_INSTRUCTION_OFFSETS)?;
     let offset = |label| assembled.label_ip(&label).map(|offset| offset as u32);

@@ -18,7 +18,7 @@ impl Writer {
         a.set_label(&mut search)?;
         a.mov(rax, local(TARGET))?;
         a.lea(rcx, ptr(self.targets))?;
-        a.mov(edx, MOST_TARGETS)?;
+        a.mov(edx, MAX_TARGETS)?;
         a.set_label(&mut compare)?;
         a.cmp(qword_ptr(rcx), rax)?;
         a.je(listed)?;

@@ -18,7 +18,7 @@ use nix::unistd::gettid;
 use crate::record::kernel::host::page_size;
 
 /// The kernel walks no more entries of the list than this.
-const MOST_ENTRIES: usize = 2048;
+const MAX_ENTRIES: usize = 2048;
 
 /// The kernel's `robust_list_head`.
 #[repr(C)]
@@ -62,9 +62,9 @@ impl RobustList {
     }
 
     fn new_entry(&self) -> io::Result<*mut u8> {
-        if self.entries.get() == MOST_ENTRIES {
+        if self.entries.get() == MAX_ENTRIES {
             return Err(io::Error::other(format!(
-                "{MOST_ENTRIES} programs are being counted already"
+                "{MAX_ENTRIES} programs are being counted already"
             )));
         }
         let (head, mut pages) = (self.head()?, MmapMut::map_anon(2 * page_size())?);

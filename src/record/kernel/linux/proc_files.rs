@@ -16,7 +16,7 @@ use crate::record::kernel::host::page_size;
 use crate::record::kernel::{Position, Tid, Usage};
 
 /// Descriptors below this may stay open. The command has been forked, and keeps its own limit.
-static MOST_DESCRIPTORS: LazyLock<u64> = LazyLock::new(|| {
+static MAX_DESCRIPTORS: LazyLock<u64> = LazyLock::new(|| {
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or_default();
     setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard) / 2
 });
@@ -24,7 +24,7 @@ static MOST_DESCRIPTORS: LazyLock<u64> = LazyLock::new(|| {
 /// Call this before soprof has threads. Later, each doubling of the table would take the kernel
 /// tens of milliseconds, while the program waits for us.
 pub fn make_room_for_descriptors() {
-    let highest = (*MOST_DESCRIPTORS).min(1 << 14) as i32;
+    let highest = (*MAX_DESCRIPTORS).min(1 << 14) as i32;
     if let Ok(file) = File::open("/") {
         let _ = fcntl(&file, FcntlArg::F_DUPFD_CLOEXEC(highest));
     }
@@ -67,7 +67,7 @@ impl ProcFile {
         let open = || File::options().read(true).write(self.is_written).open(&self.path);
         let file = self.kept.take().map_or_else(open, Ok)?;
         let result = work(&file);
-        self.kept = Some(file).filter(|file| (file.as_raw_fd() as u64) < *MOST_DESCRIPTORS);
+        self.kept = Some(file).filter(|file| (file.as_raw_fd() as u64) < *MAX_DESCRIPTORS);
         result
     }
 

@@ -7,7 +7,7 @@ use regex::Regex;
 
 use crate::elf::{Binary, Code, CodeKind, names};
 use crate::english::list;
-use crate::patch::timers::MOST_TIMERS;
+use crate::patch::timers::MAX_TIMERS;
 use crate::record::objects::Segments;
 use crate::record::probes::modules::ModuleId;
 use crate::unwind::FilePlace;
@@ -62,10 +62,10 @@ impl TimedFunctions {
                 found.insert(address, (name, true));
             }
         }
-        if self.all.len() + found.len() > MOST_TIMERS as usize {
+        if self.all.len() + found.len() > MAX_TIMERS as usize {
             let names = BTreeSet::from_iter(found.values().map(|(name, _)| name));
             return Err(format!(
-                "--latency matches {} functions with those of {}, such as {}, and at most {MOST_TIMERS} can be timed",
+                "--latency matches {} functions with those of {}, such as {}, and at most {MAX_TIMERS} can be timed",
                 self.all.len() + found.len(),
                 binary.name(),
                 list(names.into_iter().take(3), 3)

@@ -5,14 +5,14 @@ use std::io;
 
 use super::threads::SlotFile;
 use crate::elf::Binary;
-use crate::patch::timers::{MOST_TARGETS, header};
+use crate::patch::timers::{MAX_TARGETS, header};
 use crate::record::kernel::Tid;
 use crate::record::objects::with_binary;
 use crate::record::probes::process::{Installed, Loaded, Process, State};
 use crate::record::probes::state::{Counting, Tracer};
 
-/// After so many failures to stop the threads, calls that go to the target stay untimed.
-const MOST_ATTEMPTS: u32 = 50;
+/// After this many failures to stop the threads, calls that go to the target stay untimed.
+const MAX_ATTEMPTS: u32 = 50;
 
 struct Question {
     slot_offset: u64,
@@ -64,7 +64,7 @@ impl Counting<'_> {
             }
         };
         process.failed_holds += 1;
-        if !outdated.is_empty() && process.can_be_held() && process.failed_holds <= MOST_ATTEMPTS {
+        if !outdated.is_empty() && process.can_be_held() && process.failed_holds <= MAX_ATTEMPTS {
             let is_done = self.replace_probes(tracer, process, pid, &outdated, learn);
             if !is_done {
                 return;
@@ -130,7 +130,7 @@ impl Counting<'_> {
     ) -> io::Result<()> {
         let Installed { counted, stubs, targets, .. } = installed;
         let has_room =
-            targets.len() < MOST_TARGETS as usize && targets.iter().all(|known| known.0 != target);
+            targets.len() < MAX_TARGETS as usize && targets.iter().all(|known| known.0 != target);
         let Some(data) = counted.plan.timing_data().filter(|_| has_room) else { return Ok(()) };
         let address = stubs.addresses.start + data + 8 + 16 * targets.len() as u64;
         targets.push((target, callee));

@@ -18,7 +18,7 @@ use crate::unwind::{EventKind, Registers, ThreadCalls, TimedCall, TimedCalls};
 
 /// The log holds the calls of many times this long.
 const BETWEEN_READINGS_NANOSECONDS: u64 = 10_000_000;
-const MOST_STACK_BYTES: u64 = 1 << 20;
+const MAX_STACK_BYTES: u64 = 1 << 20;
 const CALL_WORDS: usize = call::BYTES as usize / 8;
 
 /// What soprof keeps for the timers in one slot.
@@ -222,7 +222,7 @@ impl Counting<'_> {
         let registers = self.kernel.registers(tid)?;
         file.write(header::TOP, &[0]);
         let stack_pointer = registers.position().stack_pointer;
-        let stack = self.kernel.read(tid, stack_pointer, MOST_STACK_BYTES as usize);
+        let stack = self.kernel.read(tid, stack_pointer, MAX_STACK_BYTES as usize);
         let calls = open
             .iter()
             .map(|at| at.timed(now, now.ticks.saturating_sub(at.get(call::START))))

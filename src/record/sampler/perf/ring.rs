@@ -14,7 +14,7 @@ use crate::record::kernel::host::{ARCHITECTURE, page_size};
 use crate::unwind::PerfRecords;
 
 /// A record's size is 16 bits, and the registers need some of that.
-const MOST_STACK_BYTES: usize = 63 << 10;
+const MAX_STACK_BYTES: usize = 63 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Settings {
@@ -136,7 +136,7 @@ pub fn records() -> PerfRecords {
 
 /// A ring should hold 32 samples. A small one holds as few as 8, or stacks would be too short.
 fn stack_bytes(ring_bytes: usize) -> usize {
-    (ring_bytes / 32).clamp(8 << 10, MOST_STACK_BYTES).min(ring_bytes / 8)
+    (ring_bytes / 32).clamp(8 << 10, MAX_STACK_BYTES).min(ring_bytes / 8)
 }
 
 fn attributes(settings: Settings) -> perf_event_attr {

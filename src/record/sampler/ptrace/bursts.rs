@@ -9,7 +9,7 @@ use crate::record::kernel::{Kernel, Tid, Usage};
 
 /// In longer bursts, the start has too small a share to matter.
 const SHORT_BURST_NANOSECONDS: u64 = 500_000;
-/// A thread is judged anew after so many bursts, or as much time.
+/// A thread is judged anew after this many bursts, or as much time.
 const BURSTS_PER_VERDICT: u64 = 8;
 /// A note is due if one part in this many of the CPU time is in bursts whose mean is shorter than this.
 const PARTS_FOR_A_NOTE: u64 = 5;
@@ -74,10 +74,10 @@ impl Bursts {
         kernel: &dyn Kernel,
         tid: Tid,
         thread: &SampledThread,
-        patience: i64,
+        max_unsampled_time: i64,
     ) -> bool {
         thread.bursts.are_short
-            && thread.ledger.balance() < patience
+            && thread.ledger.balance() < max_unsampled_time
             && self.shared_cpu.is_some_and(|ours| kernel.last_cpu(tid) != Some(ours))
     }
 

@@ -12,9 +12,9 @@ use crate::unwind::{EventKind, MapLine, MappedCode};
 
 /// After code has been mapped, more is likely to follow for about this many looks.
 const UNSETTLED_LOOKS: u32 = 4;
-const MOST_STACK_BYTES: u64 = 1 << 20;
+const MAX_STACK_BYTES: u64 = 1 << 20;
 /// R's evaluator takes tens of kilobytes for each call. This is the usual limit of a stack.
-const MOST_STACK_BYTES_OF_SCRIPTS: u64 = 8 << 20;
+const MAX_STACK_BYTES_OF_SCRIPTS: u64 = 8 << 20;
 
 #[derive(PartialEq)]
 struct Known {
@@ -58,11 +58,8 @@ impl Maps {
     /// Returns how many bytes from `pointer` on may belong to a stack.
     pub fn stack_length(&self, pointer: u64) -> usize {
         let end = self.ends.get(self.ends.partition_point(|&end| end <= pointer));
-        let most = if self.interpreters.is_empty() {
-            MOST_STACK_BYTES
-        } else {
-            MOST_STACK_BYTES_OF_SCRIPTS
-        };
+        let most =
+            if self.interpreters.is_empty() { MAX_STACK_BYTES } else { MAX_STACK_BYTES_OF_SCRIPTS };
         end.map_or(most, |end| (end - pointer).min(most)) as usize
     }
 

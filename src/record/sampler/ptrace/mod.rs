@@ -33,8 +33,8 @@ pub use thread::SampledThread;
 const FEW_THREADS: usize = 8;
 const DORMANT_AFTER_NANOSECONDS: u64 = 50_000_000;
 /// A thread can save up this many ticks for one sample.
-const MOST_SAVED_TICKS: u64 = 16;
-const MOST_INHERITED_TICKS: u64 = 4;
+const MAX_SAVED_TICKS: u64 = 16;
+const MAX_INHERITED_TICKS: u64 = 4;
 /// We need less than this from taking a thread's CPU to starting a tick.
 const WAKING_NANOSECONDS: u64 = 100_000;
 /// A tick counts as on time for this long.
@@ -146,7 +146,7 @@ impl<'k> PtraceSampler<'k> {
         if !threads.contains(tid) {
             self.update_usage(thread, tid, now);
         }
-        let most = (MOST_SAVED_TICKS * self.pace.interval) as i64;
+        let most = (MAX_SAVED_TICKS * self.pace.interval) as i64;
         self.orphaned = (self.orphaned + thread.sampling.ledger.balance()).min(most);
         if threads.count_in(thread.pid) == 0 {
             self.processes.remove(&thread.pid);
@@ -287,7 +287,7 @@ impl<'k> PtraceSampler<'k> {
         if sampled.interrupt.is_some() {
             return false;
         }
-        let (usage, patience) = (sampled.ledger.seen, self.patience());
+        let (usage, max_unsampled_time) = (sampled.ledger.seen, self.max_unsampled_time());
         let has_not_moved = sampled.blocked_since == Some(usage) && usage.timeslices > 0;
         if !has_not_moved && sampled.update_state(self.kernel, tid) {
             self.outbox.send(thread.pid, tid, EventKind::Rename(sampled.name.clone()));
@@ -295,9 +295,10 @@ impl<'k> PtraceSampler<'k> {
         match sampled.state {
             // Stopping a thread again before it has had a CPU could keep it from ever getting on.
             RunState::Runnable if sampled.is_where_it_stopped() => {}
-            RunState::Runnable if self.bursts.should_wait(self.kernel, tid, sampled, patience) => {}
+            RunState::Runnable
+                if self.bursts.should_wait(self.kernel, tid, sampled, max_unsampled_time) => {}
             RunState::Runnable => {
-                sampled.ledger.write_off_above(MOST_SAVED_TICKS * self.pace.interval);
+                sampled.ledger.write_off_above(MAX_SAVED_TICKS * self.pace.interval);
                 sampled.interrupt = Some(Reading { time: self.pace.last_tick, usage });
                 sampled.blocked_since = None;
                 return true;
@@ -418,19 +419,19 @@ impl<'k> PtraceSampler<'k> {
             _ => true,
         };
         after.queued.saturating_sub(before.queued) > now - interrupt.time + WAKING_NANOSECONDS
-            || is_doubtful && ledger.balance() < self.patience()
+            || is_doubtful && ledger.balance() < self.max_unsampled_time()
     }
 
     /// Returns the unsampled CPU time, in nanoseconds, above which a possibly biased sample is better
     /// than losing that time.
-    fn patience(&self) -> i64 {
-        (MOST_SAVED_TICKS / 2 * self.pace.interval) as i64
+    fn max_unsampled_time(&self) -> i64 {
+        (MAX_SAVED_TICKS / 2 * self.pace.interval) as i64
     }
 
     fn weigh(&mut self, thread: &mut SampledThread, activity: Activity) -> Weight {
         let (ledger, now) = (&mut thread.ledger, self.kernel.now());
         if !std::mem::replace(&mut thread.was_sampled, true) {
-            let share = self.orphaned.min((MOST_INHERITED_TICKS * self.pace.period) as i64);
+            let share = self.orphaned.min((MAX_INHERITED_TICKS * self.pace.period) as i64);
             self.orphaned -= share;
             ledger.credit(share);
         }

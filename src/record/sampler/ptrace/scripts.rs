@@ -13,8 +13,8 @@ use crate::record::kernel::{Kernel, Tid};
 use crate::scripts::{Hints, Loaded, Memory, ScriptStack, Thread};
 
 const BLOCK_BYTES: usize = 1024;
-/// One system call takes at most so many ranges.
-const MOST_FETCHED: usize = 1024;
+/// One system call takes at most this many ranges.
+const MAX_FETCHED: usize = 1024;
 
 #[derive(Default)]
 pub struct ScriptHints {
@@ -43,7 +43,7 @@ impl ScriptHints {
         let each = interpreters.iter().zip(&mut self.of_interpreters);
         let stacks = each.map(|(loaded, hints)| loaded.read(&mut memory, thread, hints)).collect();
         let used = memory.blocks.iter().filter(|(_, block)| block.is_used);
-        self.blocks = used.map(|(&address, _)| address).take(MOST_FETCHED).collect();
+        self.blocks = used.map(|(&address, _)| address).take(MAX_FETCHED).collect();
         self.blocks.sort_unstable();
         stacks
     }

@@ -257,7 +257,7 @@ impl<'k> Program<'k> {
         self.serve_threads(&[MAIN]);
     }
 
-    /// Runs at most so many instructions, unseen by soprof. Returns whether the call has returned.
+    /// Runs at most this many instructions, unseen by soprof. Returns whether the call has returned.
     pub fn step(&self, tid: Tid, count: usize) -> bool {
         let registers = self.registers(tid);
         let mut cpu = Cpu {

@@ -55,7 +55,7 @@ impl Timeline<'_> {
         self.recorder.serve();
     }
 
-    /// The thread runs and then waits for a CPU, for so many nanoseconds.
+    /// The thread runs and then waits for a CPU, for this many nanoseconds.
     fn run(&self, tid: Tid, running: u64, queued: u64) {
         let usage = &mut self.kernel.task(tid).usage;
         (usage.running, usage.queued) = (usage.running + running, usage.queued + queued);

@@ -62,6 +62,9 @@ fn tree() {
         [5_000, 50_000].map(|functions| against_sprof("", &tree_inputs(functions)));
     compare("5,000 functions, sprof", &small[0], &small[2], None);
     compare("50,000 functions, sprof", &large[0], &large[2], Some(100.0));
+    // While sprof runs, a virtual machine may give its free memory back, and is slow to regain it.
+    let [again] = measure([&format!("{SOPROF} {}", tree_inputs(50_000))]);
+    compare("  with no pause between runs", &again, &large[2], None);
     compare("  summary", &large[1], &large[2], Some(300.0));
     let (time, memory) =
         (large[0].seconds / small[0].seconds, large[0].megabytes / small[0].megabytes);

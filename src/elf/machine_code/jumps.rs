@@ -1,6 +1,6 @@
 //! Jumps from one function to another, which leave no return address.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -21,31 +21,33 @@ pub struct Reach {
 pub struct Jumps<'c, 'r, 'a> {
     control_flow: &'c ControlFlow<'r, 'a>,
     references: &'c References,
-    /// By a function's start, those that jump to its lazily bound stub.
-    into_stubs: FxHashMap<u64, Vec<Code>>,
+    /// By a function's start: its lazily bound stubs, and once it is asked for, who jumps to them.
+    into_stubs: FxHashMap<u64, (Vec<u64>, OnceCell<Vec<Code>>)>,
     /// By a function's start, where its own jumps lead.
     first_steps: RefCell<FxHashMap<u64, Reach>>,
 }
 
 impl<'c, 'r, 'a> Jumps<'c, 'r, 'a> {
     pub fn new(control_flow: &'c ControlFlow<'r, 'a>, references: &'c References) -> Self {
-        let (into_stubs, first_steps) = Default::default();
-        let mut jumps = Self { control_flow, references, into_stubs, first_steps };
-        for stub in control_flow.binary.code_map().stubs().filter(|stub| !stub.is_eager) {
-            let Some(function) = stub.relocation.target else { continue };
-            let target = Target::Direct(stub.start);
-            let sites = references.jumps_to(stub.start);
-            let jumpers = jumps.confirm(sites.map(|site| Candidate { site, target }));
-            if !jumpers.is_empty() {
-                jumps.into_stubs.entry(function).or_default().extend(jumpers);
+        let lazy = control_flow.binary.code_map().stubs().filter(|stub| !stub.is_eager);
+        let mut into_stubs: FxHashMap<_, (Vec<_>, _)> = FxHashMap::default();
+        for stub in lazy.filter(|stub| references.jumps_to(stub.start).next().is_some()) {
+            if let Some(function) = stub.relocation.target {
+                into_stubs.entry(function).or_default().0.push(stub.start);
             }
         }
-        jumps
+        Self { control_flow, references, into_stubs, first_steps: RefCell::default() }
     }
 
     /// The functions that jump to the function at `entry` through the PLT.
     pub fn through_plt_to(&self, entry: u64) -> &[Code] {
-        self.into_stubs.get(&entry).map_or(&[], Vec::as_slice)
+        let Some((stubs, jumpers)) = self.into_stubs.get(&entry) else { return &[] };
+        jumpers.get_or_init(|| {
+            self.confirm(stubs.iter().flat_map(|&stub| {
+                let target = Target::Direct(stub);
+                self.references.jumps_to(stub).map(move |site| Candidate { site, target })
+            }))
+        })
     }
 
     /// The other functions that jump straight to `function`.

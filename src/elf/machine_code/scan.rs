@@ -22,7 +22,7 @@ const LANES: usize = 64;
 const BYTES_PER_BRANCH: usize = 64;
 const BYTES_PER_POINTER: usize = 256;
 /// For less code than this, starting a thread costs more than it saves.
-const WORTH_A_THREAD: usize = 2 << 20;
+const WORTH_A_THREAD: usize = 512 << 10;
 
 /// A scan that a second thread has begun, if the code is large and a thread was to be had.
 pub struct RunningScan<'scope> {

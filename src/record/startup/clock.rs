@@ -13,7 +13,12 @@ pub struct Span {
 
 impl Span {
     pub fn seconds(self, nanoseconds_per_stop: u64) -> f64 {
-        self.nanoseconds.saturating_sub(self.stops * nanoseconds_per_stop) as f64 / 1e9
+        self.without_stops(nanoseconds_per_stop).nanoseconds as f64 / 1e9
+    }
+
+    pub fn without_stops(self, nanoseconds_per_stop: u64) -> Self {
+        let nanoseconds = self.nanoseconds.saturating_sub(self.stops * nanoseconds_per_stop);
+        Self { nanoseconds, stops: 0 }
     }
 }
 

@@ -7,13 +7,16 @@
 //! Time is given out only at the end of a stretch, when the next step shows what it was.
 
 use std::ffi::OsString;
-use std::mem::take;
+use std::mem::{replace, take};
 use std::ops::Range;
 
 use super::clock::Span;
 use super::files::File;
 use crate::model::ObjectStartup;
 use crate::patch::Markers;
+
+/// If more time than this passes between two probes, it is not only the cost of a stop.
+const MAX_STOP_NANOSECONDS: u64 = 500_000;
 
 /// Reads a word of the process.
 pub type Peek<'p> = &'p dyn Fn(u64) -> Option<u64>;
@@ -61,6 +64,10 @@ pub struct Loads {
     all: Vec<Load>,
     /// The time since the last step.
     pub pending: Span,
+    /// Whether the last step ended a probe.
+    has_probed: bool,
+    /// The cost of a stop in nanoseconds, as measured just before the probe that is under way.
+    stop_cost: Option<u64>,
 }
 
 #[derive(Default)]
@@ -95,7 +102,7 @@ impl Loads {
         objects.iter().for_each(|object| costs.files[object.file].costs.loads += 1);
         Self {
             all: vec![Load { is_of_program: true, objects, ..Load::default() }],
-            pending: Span::default(),
+            ..Self::default()
         }
     }
 
@@ -106,6 +113,7 @@ impl Loads {
         costs: &mut StartupCosts,
         peek: Peek,
     ) -> Option<(usize, u64)> {
+        self.calibrate_probe(&step);
         match step {
             Step::Probing => self.begin_probe(costs, peek),
             Step::Missed(name) => {
@@ -145,6 +153,21 @@ impl Loads {
             }
         }
         None
+    }
+
+    /// A stop costs many times as much as a probe, and that cost drifts, so one calibration for
+    /// thousands of probes would leave only its error. But ld.so does next to nothing between two
+    /// probes, so that time is the cost of a stop at that moment.
+    fn calibrate_probe(&mut self, step: &Step) {
+        let ends_probe = matches!(step, Step::Missed(_) | Step::Passed);
+        if let Some(cost) = self.stop_cost.take().filter(|_| ends_probe) {
+            self.pending = self.pending.without_stops(cost);
+        }
+        let Span { nanoseconds, stops } = self.pending;
+        if replace(&mut self.has_probed, ends_probe) && matches!(step, Step::Probing) {
+            self.stop_cost =
+                (stops == 1 && nanoseconds < MAX_STOP_NANOSECONDS).then_some(nanoseconds);
+        }
     }
 
     fn begin_probe(&mut self, costs: &mut StartupCosts, peek: Peek) {

@@ -72,7 +72,11 @@ impl Timeline {
     }
 
     fn after(&mut self, seconds: u64, step: Step) -> &mut Self {
-        self.loads.pending += Span { nanoseconds: seconds * 1_000_000_000, stops: 1 };
+        self.after_nanoseconds(seconds * 1_000_000_000, step)
+    }
+
+    fn after_nanoseconds(&mut self, nanoseconds: u64, step: Step) -> &mut Self {
+        self.loads.pending += Span { nanoseconds, stops: 1 };
         self.loads
             .step(step, &mut self.costs, &|address| self.memory.borrow().get(&address).copied());
         self
@@ -149,6 +153,22 @@ fn each_stretch_of_a_start_goes_to_one_object_or_to_none() {
             .eq([(CONSTRUCTOR, 50.0), (INIT, 1.0)])
     );
     assert_eq!(timeline.totals(), [102.0, 0.0, 9.0]);
+}
+
+#[test]
+fn failed_probes_keep_their_time_however_the_cost_of_a_stop_drifts() {
+    for (start, first_stops) in [(Timeline::new as fn() -> Timeline, 2), (Timeline::in_main, 1)] {
+        let mut timeline = start();
+        // Only the first probe depends on the markers' calibration, which is 20 us here.
+        timeline.after_nanoseconds(20_000 * (first_stops - 1), Step::Probing);
+        timeline.after_nanoseconds(22_000, Step::Missed(Some("a.so".into())));
+        for stop in [5_000, 60_000, 8_000, 90_000] {
+            timeline.after_nanoseconds(stop, Step::Probing);
+            timeline.after_nanoseconds(stop + 2_000, Step::Missed(Some("a.so".into())));
+        }
+        timeline.map(0, 0, A);
+        assert_eq!(timeline.costs.files[A].figures(20_000).failed_probe_seconds, 10e-6);
+    }
 }
 
 #[test]

@@ -104,8 +104,15 @@ fn a_matrix_job_agrees_with_rprof_and_its_first_screen_names_line_library_and_fu
         &["cholmod_", "Matrix.so"],
     );
 
-    dir.sh(&format!("RPROF=Rprof.out {job}"));
+    // On a busy machine Rprof's timer can lose ticks, which shows in its total of the planted 4 s.
+    for _ in 0..8 {
+        dir.sh(&format!("RPROF=Rprof.out {job}"));
+        if (dir.report("Rprof.out").seconds("r::main") - 4.0).abs() < 0.1 {
+            break;
+        }
+    }
     let (ours, theirs) = (dir.report(""), dir.report("Rprof.out"));
+    near(ours.total("r::multiply") / ours.total("r::main"), 0.75, 0.03);
     for name in ["r::multiply", "r::add_up"] {
         near(
             ours.total(name) / ours.total("r::main"),

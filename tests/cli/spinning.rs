@@ -22,7 +22,8 @@ fn check_that_the_rest_is_spinning(report: &Report, setting: &str) {
 fn check_openmp(compiler: &str, setting: &str) {
     let dir = Dir::new();
     dir.sh(&format!("{compiler} -O2 -g -DBY_CLOCK -fopenmp $T/team.c"));
-    let summary = dir.ok("OMP_WAIT_POLICY=active soprof run ./a.out 3").err;
+    // A thread that yields takes no time while a busy machine gives both threads one CPU.
+    let summary = dir.ok("OMP_WAIT_POLICY=active KMP_USE_YIELD=0 soprof run ./a.out 3").err;
     has(
         &summary,
         &["<spinning in lib", "2 OpenMP threads. The worst imbalance is in stencil", "spinning"],

@@ -22,6 +22,10 @@ pub const ANY_END: &str = r#"int main(int argc, char **argv) {
 /// Prints its calls of `tiny`, and how many of its handlers could not unwind.
 pub const UNWINDING_HANDLER: &str = r#"#include <execinfo.h>
         #include <sys/time.h>
+        #ifdef __aarch64__
+        // Its PLT has no unwind data, so a stack would end there even without soprof.
+        int tiny(int) __attribute__((noplt));
+        #endif
         volatile long handled, short_stacks;
         void handle(int _) { void *frames[32]; short_stacks += backtrace(frames, 32) < 5; tiny(0); handled++; }
         int main() {

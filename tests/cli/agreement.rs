@@ -136,7 +136,11 @@ fn time_in_libc_is_charged_to_the_line_of_the_library_that_calls_it() {
 fn top_never_makes_a_view_deny_that_a_function_ran() {
     let dir = Dir::with_inlined("50000 6");
     let callers = dir.sh("soprof --format callers --focus '^main$' --top 1");
-    assert!(callers.starts_with("main\n") && callers.contains("1 more"), "{callers}");
+    // Besides its two counted callees, a sample can land in the parsing of its arguments.
+    let report = dir.report("");
+    let callees = report.list("calls").filter(|call| report.name_of(&call["caller"]) == "main");
+    let left_out = format!(" {} more", callees.count() - 1);
+    assert!(callers.starts_with("main\n") && callers.contains(&left_out), "{callers}");
     dir.sh("soprof --top 1 -o top.json");
     for command in
         ["--format callers --focus ^main$ top.json", "annotate --function ^main$ --hide ^main$"]

@@ -268,9 +268,10 @@ fn each_flag_takes_away_the_cost_at_run_time_that_it_is_named_for() {
         (variable, "--no-count", "tls-calls", "-mtls-dialect=gnu2"),
     ] {
         let dir = with_calls(step);
+        // At the default rate, a fast processor leaves a stub too few samples for a note.
         let [_, after] = advised(
             &dir,
-            &format!("soprof run {options} ./a.out"),
+            &format!("soprof run --frequency 5000 {options} ./a.out"),
             kind,
             &["libx.so", flag],
             &compile(flag),

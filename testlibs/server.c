@@ -1,5 +1,5 @@
-/* Usage: server IDLE_THREADS [TURNS]. Two threads call the library's `run` again and again, or with
-   TURNS so many times, while the others wait. Without TURNS it echoes its input meanwhile. */
+/* Usage: server IDLE_THREADS [ROUNDS]. Two threads call the library's `run` again and again, or with
+   ROUNDS so many times, while the others wait. Without ROUNDS it echoes its input meanwhile. */
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <stdio.h>
@@ -11,12 +11,16 @@
 
 unsigned run(unsigned long turns);
 
+#ifndef TURNS_A_ROUND
+#define TURNS_A_ROUND 10000000
+#endif
+
 static unsigned long rounds = -1;
 
 APART static void *work(void *unused) {
   pthread_setname_np(pthread_self(), "worker");
   for (unsigned long round = 0; round < rounds; round++)
-    run(10000000);
+    run(TURNS_A_ROUND);
   return unused;
 }
 

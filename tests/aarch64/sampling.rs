@@ -47,9 +47,10 @@ fn waiting_is_kept_apart_from_running() {
 
 #[test]
 fn a_running_process_is_sampled_and_runs_on() {
-    let dir = planted("$T/server.c");
+    // On a busy host each function overruns by milliseconds, which would upset a short round.
+    let dir = planted("-DTURNS_A_ROUND=200000000 $T/server.c");
     let attach = "soprof run --pid $! --frequency 250 --duration 12";
-    dir.emulate(OLD, &format!("su user -c './prog 20 1200 & sleep 1; {attach}; wait $!'"));
+    dir.emulate(OLD, &format!("su user -c './prog 20 60 & sleep 1; {attach}; wait $!'"));
     near(share(&dir, "", "work;run;sixty"), 0.6, 0.12);
 }
 

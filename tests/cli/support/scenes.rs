@@ -24,7 +24,8 @@ pub const UNWINDING_HANDLER: &str = r#"#include <execinfo.h>
         #include <sys/time.h>
         #ifdef __aarch64__
         // Its PLT has no unwind data, so a stack would end there even without soprof.
-        int tiny(int) __attribute__((noplt));
+        __attribute__((noplt)) __typeof(tiny) tiny;
+        __attribute__((noplt)) __typeof(ualarm) ualarm;
         #endif
         volatile long handled, short_stacks;
         void handle(int _) { void *frames[32]; short_stacks += backtrace(frames, 32) < 5; tiny(0); handled++; }

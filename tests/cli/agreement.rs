@@ -138,8 +138,10 @@ fn top_never_makes_a_view_deny_that_a_function_ran() {
     let callers = dir.sh("soprof --format callers --focus '^main$' --top 1");
     // Besides its two counted callees, a sample can land in the parsing of its arguments.
     let report = dir.report("");
-    let callees = report.list("calls").filter(|call| report.name_of(&call["caller"]) == "main");
-    let left_out = format!(" {} more", callees.count() - 1);
+    let from_main = report.list("calls").filter(|call| report.name_of(&call["caller"]) == "main");
+    let counts = Vec::from_iter(from_main.map(|call| call["count"].as_u64()));
+    assert_eq!(Vec::from_iter(counts.iter().flatten().copied()), [3, 3]);
+    let left_out = format!(" {} more", counts.len() - 1);
     assert!(callers.starts_with("main\n") && callers.contains(&left_out), "{callers}");
     dir.sh("soprof --top 1 -o top.json");
     for command in

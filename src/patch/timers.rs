@@ -42,6 +42,7 @@ pub mod call {
     pub const RETURN_ADDRESS: u32 = 8;
     /// A hash of the return address and of the registers that a callee must keep.
     pub const FINGERPRINT: u32 = 16;
+    /// On the shadow stack it moves on by the time for which the thread has waited for soprof.
     pub const START: u32 = 24;
     /// This field and the next have 32 bits, and hold offsets from the first timer and the first group.
     pub const TIMER: u32 = 32;
@@ -51,6 +52,8 @@ pub mod call {
     pub const FUNCTION: u32 = 48;
     pub const FRAME_POINTER: u32 = 56;
     pub const ARGUMENTS: u32 = 64;
+    /// Only the shadow stack has this one, which is the start as it was at first.
+    pub const ENTRY_TIME: u32 = 112;
     /// Only the slowest have these two. The duration is 0 while the others are being written.
     pub const COPIED_BYTES: u32 = 112;
     pub const DURATION: u32 = 120;
@@ -58,10 +61,11 @@ pub mod call {
 
 /// The shadow stack holds the calls that have not ended. The header takes the place of the first.
 pub const SHADOW_STACK_BYTES: u32 = 1024 * call::BYTES;
-/// The log is a ring with the start and the end of each slow call.
+/// The log is a ring with the start, the end and the duration of each slow call.
 pub const LOG: u32 = header::START + SHADOW_STACK_BYTES;
 pub const LOG_ENTRIES: u32 = 8192;
-pub const TIMERS: u32 = LOG + 16 * LOG_ENTRIES;
+pub const LOG_ENTRY_BYTES: u32 = 32;
+pub const TIMERS: u32 = LOG + LOG_ENTRY_BYTES * LOG_ENTRIES;
 pub const TIMERS_END: u32 = TIMERS + MAX_TIMERS * timer::BYTES;
 
 /// The offsets of a timer's fields. All durations are in ticks.

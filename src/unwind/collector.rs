@@ -250,7 +250,7 @@ impl<'a, F: MappedFiles<'a>> Collector<F> {
             (walk.frames, walk.cut.is_some())
         };
         for call in self.timings.add(timed, (tid, self.start.unwrap_or(0)), unwind) {
-            self.pending.get_or_insert_default().add_call(tid, call.times.clone());
+            self.pending.get_or_insert_default().add_call(tid, call.times.clone().into());
         }
     }
 

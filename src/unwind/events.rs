@@ -269,7 +269,20 @@ pub struct TimedCall {
 #[derive(Debug, PartialEq)]
 pub struct ThreadCalls {
     pub tid: u32,
-    pub ended: Vec<Range<u64>>,
+    pub ended: Vec<EndedCall>,
     /// When the outermost call began that has not ended.
     pub open_since: Option<u64>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct EndedCall {
+    pub times: Range<u64>,
+    /// Its duration, which is without any time in which it waited for soprof.
+    pub nanoseconds: u64,
+}
+
+impl From<Range<u64>> for EndedCall {
+    fn from(times: Range<u64>) -> Self {
+        Self { nanoseconds: times.end.saturating_sub(times.start), times }
+    }
 }

@@ -23,8 +23,8 @@ mod walker;
 
 pub use collector::Collector;
 pub use events::{
-    Chain, ChainOrigin, Counts, Event, EventKind, FileIdentity, FilePlace, MappedCode, Registers,
-    Snapshot, Stubs, ThreadCalls, TimedCall, TimedCalls, Weight,
+    Chain, ChainOrigin, Counts, EndedCall, Event, EventKind, FileIdentity, FilePlace, MappedCode,
+    Registers, Snapshot, Stubs, ThreadCalls, TimedCall, TimedCalls, Weight,
 };
 pub use files::{FileId, MappedFiles};
 pub use map_line::MapLine;

@@ -1,10 +1,8 @@
 //! Holds samples back until it is known how long the timed call took that each was taken in.
 
-use std::ops::Range;
-
 use rustc_hash::FxHashMap;
 
-use super::events::ThreadCalls;
+use super::events::{EndedCall, ThreadCalls};
 use crate::model::{Sample, rounded_microseconds};
 
 /// With more samples than this in a call that has not ended, its duration so far must do for them.
@@ -38,9 +36,9 @@ impl Pending {
         self.add(tid, time, Sample { call_microseconds, ..sample });
     }
 
-    pub fn add_call(&mut self, tid: u32, call: Range<u64>) {
+    pub fn add_call(&mut self, tid: u32, EndedCall { times: call, nanoseconds }: EndedCall) {
         let Some(Thread { samples, wait, .. }) = self.0.get_mut(&tid) else { return };
-        let microseconds = rounded_microseconds(call.end - call.start);
+        let microseconds = rounded_microseconds(nanoseconds);
         let first = samples.partition_point(|at| at.0 < call.start);
         for (_, sample) in samples[first..].iter_mut().take_while(|at| at.0 <= call.end) {
             sample.call_microseconds = sample.call_microseconds.max(microseconds);
@@ -57,7 +55,7 @@ impl Pending {
             let Some((thread, start)) = self.0.get_mut(&tid).zip(open_since) else { continue };
             match thread.samples.len() {
                 ..MAX_SAMPLES => thread.open_since = Some(start),
-                _ => self.add_call(tid, start.min(until)..until),
+                _ => self.add_call(tid, (start.min(until)..until).into()),
             }
         }
         let mut settled = Vec::new();
@@ -105,7 +103,7 @@ mod tests {
         ended: &[[u64; 2]],
         open_since: Option<u64>,
     ) -> Vec<(u64, u32)> {
-        let ended = ended.iter().map(|[start, end]| start * MS..end * MS).collect();
+        let ended = ended.iter().map(|[start, end]| (start * MS..end * MS).into()).collect();
         let log =
             vec![ThreadCalls { tid: 1, ended, open_since: open_since.map(|start| start * MS) }];
         pending
@@ -123,6 +121,14 @@ mod tests {
         assert_eq!(settle(&mut pending, 40, &[[10, 20]], None), [(11, 10), (13, 10), (21, 0)]);
         pending.add(2, 45 * MS, sample(45));
         assert_eq!(settle(&mut pending, 50, &[[41, 49]], Some(42)), [(45, 0)]);
+    }
+
+    #[test]
+    fn a_call_that_waited_for_soprof_keeps_all_its_samples_but_not_that_time() {
+        let mut pending = Pending::default();
+        [2, 29].into_iter().for_each(|time| pending.add(1, time * MS, sample(time)));
+        pending.add_call(1, EndedCall { times: MS..30 * MS, nanoseconds: 4 * MS });
+        assert_eq!(settle(&mut pending, 40, &[], None), [(2, 4), (29, 4)]);
     }
 
     #[test]

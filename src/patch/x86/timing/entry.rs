@@ -63,6 +63,7 @@ impl Writer {
         self.bind(&mut owned)?;
         self.settings.by.map_or(Ok(()), |argument| self.choose_group(argument))?;
         self.read_clock()?;
+        self.a.mov(of_call(call::ENTRY_TIME), rax)?;
         self.a.mov(of_call(call::START), rax)
     }
 

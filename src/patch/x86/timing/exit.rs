@@ -92,8 +92,9 @@ impl Writer {
         a.jb(fast)?;
         a.mov(rcx, of_thread(header::LOGGED))?;
         a.and(ecx, LOG_ENTRIES - 1)?;
-        a.shl(ecx, 4)?;
-        for (offset, ticks) in [(LOG, of_call(call::START)), (LOG + 8, local(TARGET))] {
+        a.shl(ecx, LOG_ENTRY_BYTES.ilog2())?;
+        let words = [of_call(call::ENTRY_TIME), local(TARGET), local(SPARE)];
+        for (offset, ticks) in (LOG..).step_by(8).zip(words) {
             a.mov(rax, ticks)?;
             a.mov(qword_ptr(rcx + offset).gs(), rax)?;
         }
@@ -109,7 +110,8 @@ impl Writer {
         self.a.mov(rcx, of_timer(timer::FASTEST))?;
         self.a.mov(of_record(call::DURATION), 0)?;
         for field in (0..call::COPIED_BYTES).step_by(8) {
-            self.a.mov(rax, of_call(field))?;
+            self.a
+                .mov(rax, of_call(if field == call::START { call::ENTRY_TIME } else { field }))?;
             self.a.mov(of_record(field), rax)?;
         }
         self.a.mov(local(OWNER), rsi)?;

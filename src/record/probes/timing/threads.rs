@@ -14,12 +14,13 @@ use crate::record::kernel::{self, Kernel, SharedFile, Tid};
 use crate::record::probes::layout::Layout;
 use crate::record::probes::process::Process;
 use crate::record::probes::state::{Counting, Tracer};
-use crate::unwind::{EventKind, Registers, ThreadCalls, TimedCall, TimedCalls};
+use crate::unwind::{EndedCall, EventKind, Registers, ThreadCalls, TimedCall, TimedCalls};
 
 /// The log holds the calls of many times this long.
 const BETWEEN_READINGS_NANOSECONDS: u64 = 10_000_000;
 const MAX_STACK_BYTES: u64 = 1 << 20;
 const CALL_WORDS: usize = call::BYTES as usize / 8;
+const LOG_ENTRY_WORDS: usize = LOG_ENTRY_BYTES as usize / 8;
 
 /// What soprof keeps for the timers in one slot.
 #[derive(Default)]
@@ -75,13 +76,13 @@ impl Call {
         word.is_none_or(|word| word == self.get(call::RETURN_ADDRESS))
     }
 
-    fn timed(&self, now: Moment, duration: u64) -> TimedCall {
+    fn timed(&self, times: Range<u64>) -> TimedCall {
         let mut values = [None; 32];
         values[usize::from(X86_64.stack_pointer().0)] = Some(self.get(call::STACK_POINTER));
         values[usize::from(gimli::X86_64::RBP.0)] = Some(self.get(call::FRAME_POINTER));
         TimedCall {
             timer: self.get(call::TIMER) as u32 / timer::BYTES,
-            times: now.times_of(self.get(call::START), duration),
+            times,
             arguments: std::array::from_fn(|index| self.get(call::ARGUMENTS + 8 * index as u32)),
             registers: Registers { architecture: X86_64, pc: self.get(call::FUNCTION), values },
         }
@@ -171,13 +172,15 @@ impl Counting<'_> {
         let open = with_open.then(|| file.open_calls().into_iter().find(is_open)).flatten();
         let ended = timers.read_log(&file, &mut slot.timers, now);
         if open.is_some() || !ended.is_empty() {
-            let open_since = open.map(|at| now.time_of(at.get(call::START)));
+            let open_since = open.map(|at| now.time_of(at.get(call::ENTRY_TIME)));
             timers.log.push(ThreadCalls { tid, ended, open_since });
         }
         let slowest = timers.read_slowest(&file, &mut slot.timers, self.modules.timed.all.len());
         drop(arena);
         for (record, stack) in slowest {
-            let calls = vec![record.timed(now, record.get(call::DURATION))];
+            let calls = vec![
+                record.timed(now.times_of(record.get(call::START), record.get(call::DURATION))),
+            ];
             let stack_pointer = record.get(call::STACK_POINTER);
             let timed =
                 TimedCalls { code: process.code(), stack_pointer, stack, running: None, calls };
@@ -223,9 +226,10 @@ impl Counting<'_> {
         file.write(header::TOP, &[0]);
         let stack_pointer = registers.position().stack_pointer;
         let stack = self.kernel.read(tid, stack_pointer, MAX_STACK_BYTES as usize);
+        let so_far = |at: &Call| now.ticks.saturating_sub(at.get(call::START));
         let calls = open
             .iter()
-            .map(|at| at.timed(now, now.ticks.saturating_sub(at.get(call::START))))
+            .map(|at| at.timed(now.times_of(at.get(call::ENTRY_TIME), so_far(at))))
             .collect();
         let timed = TimedCalls {
             code: process.code(),
@@ -240,22 +244,33 @@ impl Counting<'_> {
 }
 
 impl Timers {
-    fn read_log(&mut self, file: &SlotFile, slot: &mut SlotTimers, now: Moment) -> Vec<Range<u64>> {
+    fn read_log(&mut self, file: &SlotFile, slot: &mut SlotTimers, now: Moment) -> Vec<EndedCall> {
         let (entries, end) = (u64::from(LOG_ENTRIES), file.word(header::LOGGED));
         let unread = std::mem::replace(&mut slot.logged, end);
         let (mut next, mut words) = (unread.max(end.saturating_sub(entries)), Vec::new());
         let first = next;
         while next < end {
             let count = (end - next).min(entries - next % entries);
-            words.extend(file.words(LOG + 16 * (next % entries) as u32, 2 * count as usize));
+            words.extend(file.words(
+                LOG + LOG_ENTRY_BYTES * (next % entries) as u32,
+                LOG_ENTRY_WORDS * count as usize,
+            ));
             next += count;
         }
         // The thread may have come round the ring meanwhile.
         let oldest_whole =
             if first < end { (file.word(header::LOGGED) + 1).saturating_sub(entries) } else { 0 };
         self.has_lost_log |= unread < oldest_whole;
-        let whole = words.as_chunks().0.iter().skip(oldest_whole.saturating_sub(first) as usize);
-        whole.map(|&[start, end]| now.times_of(start, end.saturating_sub(start))).collect()
+        let whole = words
+            .as_chunks::<LOG_ENTRY_WORDS>()
+            .0
+            .iter()
+            .skip(oldest_whole.saturating_sub(first) as usize);
+        let ended = |&[start, end, ticks, _]: &[u64; _]| EndedCall {
+            times: now.times_of(start, end.saturating_sub(start)),
+            nanoseconds: (ticks as f64 * now.nanoseconds_per_tick) as u64,
+        };
+        whole.map(ended).collect()
     }
 
     /// Returns the new records that are among the slowest of all threads, each with its copy of the stack.

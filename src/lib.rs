@@ -32,6 +32,7 @@ mod escape;
 pub mod fuzzing;
 mod heap;
 mod input;
+mod installations;
 mod load;
 mod model;
 mod patch;

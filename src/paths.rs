@@ -13,6 +13,11 @@ pub fn file_name(path: &Path) -> Cow<'_, str> {
     path.file_name().unwrap_or(path.as_os_str()).to_string_lossy()
 }
 
+/// Whether the file is ld.so, of glibc or musl.
+pub fn is_dynamic_linker(path: &str) -> bool {
+    base_name(path).starts_with("ld-")
+}
+
 /// Whether a user who types `name` may mean this file: `libz.so.1.3` answers to `libz.so.1`,
 /// `libz.so`, `libz` and `z`.
 pub fn is_library_name(file_name: &str, name: &str) -> bool {

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use super::Names;
 use super::evidence::Row;
-use crate::elf::{Binary, Code, CodeKind, names};
+use crate::elf::{Binary, Code, CodeKind, Dwarf, SourceFrame, names};
 
 /// The name of `row` by itself. One without a symbol has its name already.
 pub fn plain(row: &Row, names: Names) -> Cow<'_, str> {
@@ -23,6 +23,19 @@ pub fn of_code(binary: &Binary, code: Code) -> String {
         }
         None => format!("{}+{:#x}", binary.name(), code.start),
     }
+}
+
+/// A name for a note, of a function that is inlined at `address`.
+pub fn of_frame(dwarf: &Dwarf, address: u64, frame: &SourceFrame) -> Option<String> {
+    let symbol = String::from_utf8_lossy(frame.name?);
+    Some(of_symbol(&symbol, source_name(dwarf, address, frame).as_deref(), Names::Short).into())
+}
+
+/// The scoped name of an inlined function that has no mangled one, as with g++'s lambdas and Fortran.
+pub fn source_name(dwarf: &Dwarf, address: u64, frame: &SourceFrame) -> Option<String> {
+    let is_mangled =
+        frame.name.is_some_and(|name| name.starts_with(b"_Z") || name.starts_with(b"_R"));
+    if is_mangled { None } else { dwarf.scoped_name(address, frame) }
 }
 
 /// The source functions that a compiler or linker may have folded into this row. Exported aliases
@@ -78,7 +91,8 @@ fn of_symbol<'s>(symbol: &'s str, source_name: Option<&'s str>, names: Names) ->
     let parts = names::parts(symbol);
     let name =
         source_name.map_or_else(|| names::demangle(parts.stem, names == Names::Full), Cow::from);
-    match parts.clone {
+    // DWARF's name of an OpenMP region has the suffix already.
+    match parts.clone.filter(|clone| !name.ends_with(&format!(".{clone}"))) {
         Some(clone) => format!("{name} [{clone}]").into(),
         None => name,
     }

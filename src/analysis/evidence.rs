@@ -107,6 +107,13 @@ pub struct Header {
 }
 
 impl Header {
+    /// Whether code that was timed at `seconds` has too few `samples` to have been on a CPU for half
+    /// of them.
+    pub fn is_mostly_waiting(&self, seconds: f64, samples: u64) -> bool {
+        const NOISE: f64 = 10.0;
+        self.clock == Clock::Cpu && self.amount(2.0 * samples as f64 + NOISE) < seconds
+    }
+
     /// See [`crate::Profile::is_of_instructions`].
     pub fn is_of_instructions(&self) -> bool {
         self.instructions.is_some() && self.unit.is_some()

@@ -83,7 +83,7 @@ fn worst_imbalance(profile: &Profile) -> Option<FunctionId> {
         .functions
         .iter()
         .filter(|at| at.kind != FunctionKind::Spinning)
-        .filter_map(|at| Some((at.id, at.spread()?)));
+        .filter_map(|at| Some((at.id, at.charged_spread()?)));
     let worst = spreads.max_by_key(|(_, spread)| (spread.max as f64 - spread.mean) as u64);
     worst.map(|(id, _)| id).filter(|_| profile.processes.len() > 1)
 }

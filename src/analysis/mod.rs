@@ -28,6 +28,7 @@ mod select;
 mod source;
 mod spinning;
 mod stacks;
+mod standard_code;
 mod symbolize;
 #[cfg(test)]
 mod tests;

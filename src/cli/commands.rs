@@ -101,6 +101,7 @@ pub fn report(args: ReportArgs, console: &Console) -> Result<u8> {
             width: screen_width(io::stdout()),
             colour: output.has_colour(),
             inputs: as_options(&request) + &as_arguments(&request.inputs),
+            paths: as_arguments(&request.inputs),
             focus: analysis::matching(&profile, &focus)?,
             most_calls: asked
                 .options
@@ -183,7 +184,7 @@ fn view(
     console.end_progress();
     if output.write(|out| views::write(&profile, format, screen, out))? {
         match format {
-            Format::Summary | Format::Latency => {
+            Format::Summary | Format::Latency | Format::Startup => {
                 console.notes_if_verbose(views::notes_left_out(&profile, format, screen))
             }
             _ => console.notes_after_summary(&profile),

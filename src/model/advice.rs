@@ -22,8 +22,19 @@ pub enum PltCost {
 pub struct Imbalance {
     pub threads: u64,
     pub function: String,
+    /// That thread's hottest line in the function.
+    pub line: Option<UsersLine>,
     pub tid: u32,
     pub seconds: f64,
     pub mean_seconds: f64,
     pub spinning_percent: f64,
+}
+
+/// A line that is in no standard header.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct UsersLine {
+    pub file: String,
+    pub line: u32,
+    /// The name of the inlined function that it belongs to, if any.
+    pub inlined: Option<String>,
 }

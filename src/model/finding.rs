@@ -238,6 +238,11 @@ pub enum Finding {
         seconds: f64,
         sampled_seconds: f64,
     },
+    /// Constructors spent most of their time off the CPU.
+    WaitingConstructors {
+        seconds: f64,
+        sampled_seconds: f64,
+    },
     /// The portable sampler met threads that run only for about this long at a time.
     FrequentWakeups {
         microseconds: u32,
@@ -397,6 +402,7 @@ impl Finding {
             Self::UncountedInstructions { .. } => Kind::UncountedInstructions,
             Self::NotTimed { .. } => Kind::NotTimed,
             Self::WaitingCalls { .. } => Kind::WaitingCalls,
+            Self::WaitingConstructors { .. } => Kind::WaitingConstructors,
             Self::FrequentWakeups { .. } => Kind::FrequentWakeups,
             Self::InlinedCalls => Kind::InlinedCalls,
             Self::MoreCallsOut { .. } => Kind::CallsOut,

@@ -171,6 +171,11 @@ impl Function {
         self.per_process.as_deref().or(self.per_thread.as_deref())
     }
 
+    /// The spread by which an imbalance is judged.
+    pub(crate) fn charged_spread(&self) -> Option<&Spread> {
+        self.spread().map(|own| own.charged.as_deref().unwrap_or(own))
+    }
+
     pub(crate) fn charged_samples(&self) -> u64 {
         self.self_samples.saturating_add_signed(self.moved_samples)
     }
@@ -241,7 +246,7 @@ pub struct LineCount {
 }
 
 /// A function's own samples over the processes, or the threads.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Spread {
     pub min: u64,
     pub mean: f64,
@@ -251,4 +256,7 @@ pub struct Spread {
     /// With stacks: the same for its total.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub total: Option<Box<Spread>>,
+    /// The same once the time in standard libraries is charged to their callers, if that differs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub charged: Option<Box<Spread>>,
 }

@@ -22,7 +22,7 @@ mod samples;
 mod startup;
 mod timeline;
 
-pub use advice::{Imbalance, PltCost, Saving};
+pub use advice::{Imbalance, PltCost, Saving, UsersLine};
 pub use call::{Call, CallRole, CallSite, CallingLine, Origin, ScriptLine};
 pub use copies::{CopiedFunction, Copies};
 pub use diff::{
@@ -58,5 +58,5 @@ pub use recording::{
 };
 pub use runtime::Runtime;
 pub use samples::{Sample, SampleKey, Samples, StackId, StackTree, State};
-pub use startup::{Constructor, ObjectStartup, Startup, StartupTotals};
+pub use startup::{Constructor, ObjectStartup, Startup, StartupTotals, constructor_depth};
 pub use timeline::{Moment, Timeline};

@@ -55,12 +55,13 @@ pub enum NoteKind {
     UnsampledTime,
     UnusedLibrary,
     WaitingCalls,
+    WaitingConstructors,
 }
 
 impl NoteKind {
     /// From those that can make a report wrong, by those that leave time out, to those that leave
     /// detail out. The rest come after them.
-    const GRAVEST_FIRST: [Self; 31] = {
+    const GRAVEST_FIRST: [Self; 32] = {
         use NoteKind::*;
         [
             StaleProfile,
@@ -75,6 +76,7 @@ impl NoteKind {
             BinNearWrap,
             ForkedChild,
             WaitingCalls,
+            WaitingConstructors,
             NotTimed,
             StartupUnmeasured,
             Imbalance,
@@ -164,6 +166,7 @@ impl NoteKind {
             Self::UnsampledTime => "unsampled-time",
             Self::UnusedLibrary => "unused-library",
             Self::WaitingCalls => "waiting-calls",
+            Self::WaitingConstructors => "waiting-constructors",
         }
     }
 }

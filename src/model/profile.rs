@@ -165,6 +165,11 @@ impl Profile {
         }
     }
 
+    /// The samples that narrowing has left.
+    pub(crate) fn shown_samples(&self) -> u64 {
+        self.total_samples.saturating_sub(self.omitted_samples)
+    }
+
     pub(crate) fn has_fractions(&self) -> bool {
         self.unit.as_ref().is_some_and(|unit| unit.per_sample < 1.0)
     }

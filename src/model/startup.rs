@@ -2,6 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Object;
+use crate::paths::is_dynamic_linker;
+
 const MAX_CONSTRUCTORS: usize = 5;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -115,4 +118,24 @@ impl Startup {
         self.failures.sort();
         self.failures.dedup();
     }
+}
+
+/// Returns how many of a stack's innermost `frames` run in a constructor, if any do. Each frame is
+/// given as its object and symbol. A constructor that ends in a tail call leaves no frame, so this
+/// looks for its caller: ld.so, or for those of the program, libc.
+pub fn constructor_depth<'f>(
+    frames: impl Iterator<Item = (Option<&'f Object>, Option<&'f str>)>,
+) -> Option<usize> {
+    let mut callee: Option<&Object> = None;
+    for (depth, (object, symbol)) in frames.enumerate() {
+        if object.is_some_and(|object| is_dynamic_linker(&object.path))
+            || symbol.is_some_and(|symbol| symbol.starts_with("__libc_start_main"))
+        {
+            // libc before 2.34 calls `main` itself, but then the program's constructors are not timed.
+            let is_timed = callee?.startup.as_ref()?.init_seconds.is_some();
+            return (is_timed && callee?.id != object?.id).then_some(depth);
+        }
+        callee = object;
+    }
+    None
 }

@@ -73,7 +73,7 @@ pub fn of(profile: &Profile) -> Vec<CallPath> {
 }
 
 fn estimate(profile: &Profile) -> Vec<CallPath> {
-    let shown = profile.total_samples - profile.omitted_samples;
+    let shown = profile.shown_samples();
     let group = shown.div_ceil(MAX_WALKS).max(1);
     let walks =
         shown / group + profile.functions.iter().filter(|f| f.self_samples > 0).count() as u64;

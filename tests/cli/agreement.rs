@@ -133,6 +133,32 @@ fn time_in_libc_is_charged_to_the_line_of_the_library_that_calls_it() {
 }
 
 #[test]
+#[ignore = "needs g++ and script(1)"]
+fn time_in_standard_templates_is_charged_to_the_line_that_uses_them() {
+    let dir = Dir::by_clock("g++ -O2 -g $T/containers.cpp", "$T/driver.c");
+    dir.sh("soprof run -- ./prog 0.5");
+    let summary = dir.sh("soprof --format summary");
+    line_with(&summary, &["count_prices > ", "_M_copy", "containers.cpp:12"]);
+    let annotated = on_terminal(&dir, "soprof annotate");
+    assert!(annotated.starts_with("count_prices in libx.so"), "{annotated}");
+    assert!(!annotated.contains(" in libc.so"), "{annotated}");
+    has(&annotated, &["that these lines call"]);
+    has(&dir.sh("soprof annotate"), &[" in libc.so"]);
+}
+
+#[test]
+fn without_counts_only_the_time_in_standard_libraries_is_charged() {
+    let dir = Dir::with_inlined("200000 0");
+    dir.sh("soprof run --no-count -- ./prog 200000 0");
+    let summary = dir.sh("soprof --format summary");
+    line_with(&summary, &["format > ", "printf", "inlined.c:10"]);
+    assert!(
+        !summary.lines().any(|line| line.contains("%") && line.contains("main > ")),
+        "{summary}"
+    );
+}
+
+#[test]
 fn top_never_makes_a_view_deny_that_a_function_ran() {
     let dir = Dir::with_inlined("50000 6");
     let callers = dir.sh("soprof --format callers --focus '^main$' --top 1");

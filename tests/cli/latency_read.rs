@@ -31,6 +31,32 @@ fn slower_than_shows_what_the_outliers_did() {
 }
 
 #[test]
+fn a_call_that_waits_for_a_lock_leads_to_the_thread_that_holds_it() {
+    let dir = Dir::new();
+    dir.cc(
+        "#line 1
+        pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; pthread_barrier_t locked;
+        APART void *hold(void *none) { pthread_mutex_lock(&lock); pthread_barrier_wait(&locked);
+          usleep(300000);
+          pthread_mutex_unlock(&lock); return none; }
+        APART void handle(void) {
+          pthread_mutex_lock(&lock);
+          pthread_mutex_unlock(&lock); }
+        int main() { pthread_t holder; pthread_barrier_init(&locked, 0, 2); usleep(200000);
+          pthread_create(&holder, 0, hold, 0); pthread_barrier_wait(&locked); handle(); }",
+        "-g",
+    );
+    dir.sh("soprof run --latency ^handle --wall ./a.out");
+    let slow = dir.sh("soprof --slower-than 50ms --format summary");
+    has(&slow, &["handle > ", "main.c:6"]);
+    let before = slow.split_once("% of what is shown").unwrap().0;
+    near(before.split_whitespace().last().unwrap().parse().unwrap(), 100.0, 10.0);
+    let next = slow.lines().find(|line| line.ends_with("all threads meanwhile")).unwrap();
+    let meanwhile = dir.sh(&next.replace('#', "--format summary #"));
+    has(&meanwhile, &["hold > usleep", "main.c:3"]);
+}
+
+#[test]
 fn what_cannot_be_answered_is_refused() {
     let dir = Dir::with_timed_calls();
     dir.time("--latency ^by_", "tails");

@@ -59,6 +59,31 @@ fn so_it_is_in_llvms_runtime() {
 }
 
 #[test]
+fn an_imbalance_in_libc_is_named_by_its_caller_and_the_inlined_line() {
+    let dir = Dir::new();
+    dir.cc(
+        "#line 1
+        static inline void print(long number) { char text[400]; snprintf(text, 400, \"%f\", 1e300 / number); }
+        int main() {
+        #pragma omp parallel for num_threads(2)
+          for (int part = 0; part < 2; part++) REPEAT(part ? 600000000 : 100000000, 100) print(pass);
+        }",
+        "-g -fopenmp",
+    );
+    dir.sh("OMP_WAIT_POLICY=passive soprof run ./a.out");
+    has(dir.report("").note("imbalance"), &["is in main [_omp_fn.0]: ", "main.c:1, in print."]);
+    has(
+        &dir.sh("soprof --per-thread --format summary"),
+        &["2 threads. The worst imbalance is in main [_omp_fn.0]: "],
+    );
+    dir.sh("soprof --per-thread -o saved.json");
+    has(
+        &dir.sh("soprof --format summary saved.json"),
+        &["2 threads. The worst imbalance is in main [_omp_fn.0]: "],
+    );
+}
+
+#[test]
 fn going_to_sleep_is_not_spinning_and_a_brief_large_team_is_no_imbalance() {
     let dir = Dir::new();
     dir.cc(
@@ -141,8 +166,9 @@ fn a_rank_that_polls_for_another_is_spinning() {
             "mpi_yield_when_idle",
         ),
     ] {
-        dir.sh(&format!("rm -rf soprof.data; {compile} -O2 -DBY_CLOCK -DRANKS; {launcher} -n 2 soprof run --no-count ./a.out 3"));
+        dir.sh(&format!("rm -rf soprof.data; {compile} -O2 -DBY_CLOCK -DRANKS; {launcher} -n 2 soprof run ./a.out 3"));
         let report = dir.report("");
+        assert!(report.table("calls").is_empty(), "MPI's own libraries are not counted");
         has(report.note("spinning"), &[setting]);
         let in_calls: f64 = ["PMPI_Barrier", "PMPI_Allreduce", "PMPI_Recv"]
             .iter()

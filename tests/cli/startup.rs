@@ -88,6 +88,29 @@ fn each_planted_library_gets_its_own_cost_whether_linked_or_opened() {
 }
 
 #[test]
+fn a_constructor_that_waits_gets_a_note_and_one_that_works_its_path_even_after_a_tail_call() {
+    let dir = Dir::new();
+    let screen = |body: &str, options: &str| {
+        let inner =
+            format!("APART void inner(void) {{ unsigned x = 1; {body} __asm__ volatile(\"\"); }}");
+        let outer = "__attribute__((constructor)) void outer(void) { inner(); }";
+        dir.cc(&format!("{inner}\n{outer}"), "-fPIC -shared -o libx.so");
+        dir.cc("int main() { unsigned x = 1; SPIN(300000000, x) }", &format!("{LINK} -lx"));
+        dir.sh(&format!("soprof run --startup {options} ./a.out; soprof --format startup"))
+    };
+    let waiting = screen("usleep(200000);", "");
+    has(&waiting, &["Note (waiting-constructors)", "--wall"]);
+    assert!(!waiting.contains("Hottest path"), "{waiting}");
+    for (shown, path) in [
+        (screen("usleep(200000);", "--wall"), ")\n  inner > usleep > "),
+        (screen("SPIN(200000000, x)", ""), ")\n  inner\n"),
+    ] {
+        has(&shown, &["Hottest path in constructors", path]);
+        assert!(!shown.contains("waiting-constructors"), "{shown}");
+    }
+}
+
+#[test]
 fn the_numbers_of_relocations_are_readelfs() {
     let dir = Dir::with_demo();
     for (variable, kinds) in [("", "GLOB_DAT|_64 "), ("LD_BIND_NOW=1", "GLOB_DAT|_64 |JUMP_SLO")] {

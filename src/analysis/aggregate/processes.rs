@@ -3,6 +3,7 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::analysis::evidence::Evidence;
+use crate::analysis::standard_code::standard_rows;
 use crate::model::{FunctionId, ProcessTotal, Spread, Task};
 
 /// The names of the programs that start the ranks of a job start so.
@@ -26,6 +27,8 @@ struct Process<'e> {
     own: FxHashMap<FunctionId, u64>,
     /// Empty without stacks.
     totals: FxHashMap<FunctionId, u64>,
+    /// The own samples, once those in standard code have gone to its callers. Empty without stacks.
+    charged: FxHashMap<FunctionId, u64>,
 }
 
 pub fn spread(evidence: &Evidence, is_shown: &[bool], is_by_thread: bool) -> ByProcess {
@@ -36,11 +39,15 @@ pub fn spread(evidence: &Evidence, is_shown: &[bool], is_by_thread: bool) -> ByP
             *process.own.entry(location.row).or_default() += sample.weight;
         }
     }
-    let mut on_stack = FxHashSet::default();
+    let (mut on_stack, is_standard) = (FxHashSet::default(), standard_rows(evidence));
     for sample in evidence.samples.list.iter().filter(|_| evidence.has_stacks) {
-        on_stack.extend(evidence.samples.stacks.frames(sample.stack).map(|frame| frame.row));
+        let rows = || evidence.samples.stacks.frames(sample.stack).map(|frame| frame.row);
         let process = &mut processes[process_of_task[sample.task as usize]];
+        on_stack.extend(rows());
         on_stack.drain().for_each(|row| *process.totals.entry(row).or_default() += sample.weight);
+        if let Some(row) = rows().find(|&row| !is_standard[row]).or(rows().next()) {
+            *process.charged.entry(row).or_default() += sample.weight;
+        }
     }
     let processes = match is_by_thread {
         true => processes.into_iter().filter(|thread| !thread.own.is_empty()).collect(),
@@ -49,13 +56,15 @@ pub fn spread(evidence: &Evidence, is_shown: &[bool], is_by_thread: bool) -> ByP
     let (totals, rows) = (totals(&processes, is_by_thread), evidence.rows.len());
     let own = spreads(processes.iter().map(|process| &process.own), &totals, rows);
     let whole = spreads(processes.iter().map(|process| &process.totals), &totals, rows);
-    let both = |(own, total): (Option<Box<Spread>>, Option<Box<Spread>>)| {
+    let charged = spreads(processes.iter().map(|process| &process.charged), &totals, rows);
+    let combined = own.into_iter().zip(whole).zip(charged).map(|((own, total), charged)| {
         let idle =
             || Some(Box::new(Spread { worst: total.as_ref()?.worst.clone(), ..Spread::default() }));
         let own = own.or_else(idle)?;
-        Some(Box::new(Spread { total, ..*own }))
-    };
-    ByProcess { spreads: own.into_iter().zip(whole).map(both).collect(), totals }
+        let charged = charged.or_else(idle).filter(|charged| *charged != own);
+        Some(Box::new(Spread { total, charged, ..*own }))
+    });
+    ByProcess { spreads: combined.collect(), totals }
 }
 
 /// By row. `samples` has an entry for each of the `processes`.
@@ -79,7 +88,7 @@ fn spreads<'s>(
             mean: samples().sum::<u64>() as f64 / processes.len() as f64,
             max,
             worst: processes[worst].name.clone(),
-            total: None,
+            ..Spread::default()
         }))
     };
     by_row.into_iter().map(spread).collect()
@@ -101,6 +110,7 @@ fn group(tasks: &[Task], is_by_thread: bool) -> (Vec<Process<'_>>, Vec<usize>) {
                 leader: task,
                 own: FxHashMap::default(),
                 totals: FxHashMap::default(),
+                charged: FxHashMap::default(),
             });
         } else if task.tid == task.pid {
             processes[position].leader = task;

@@ -10,6 +10,7 @@ use crate::elf::{Binary, Code};
 use crate::model::{
     ArcKind, Doubt, ExactArc, ExactCounts, Examples, Finding, FunctionId, ObjectAddress, Skip,
 };
+use crate::paths::is_dynamic_linker;
 
 /// One for each arc, unless its callee's file is missing.
 pub fn links(table: &mut RowTable, counts: &ExactCounts) -> Vec<Link> {
@@ -107,7 +108,7 @@ pub fn mark_doubts(
     // ld.so jumps to each object's `_fini`, which is of no interest to anyone.
     let is_from_loader = |link: &Link| {
         let caller = link.caller.and_then(|id| table.binary(table.rows[id].object?));
-        caller.is_some_and(|binary| binary.name().starts_with("ld-"))
+        caller.is_some_and(|binary| is_dynamic_linker(&binary.name()))
     };
     let mut ids: Vec<FunctionId> = links
         .iter()

@@ -1,7 +1,7 @@
 //! The words of the notes that give advice: on start-up, on the costs of dynamic linking, and on threads.
 
 use crate::english::{duration, grouped, list};
-use crate::model::{Imbalance, PltCost, Runtime, Saving};
+use crate::model::{Imbalance, PltCost, Runtime, Saving, UsersLine};
 
 pub fn self_lookups(objects: &[Saving], has_data: bool) -> String {
     let each = |at: &Saving| {
@@ -88,11 +88,15 @@ pub fn spinning(percent: f64, runtime: Runtime) -> String {
 }
 
 pub fn imbalance(
-    Imbalance { threads, function, tid, seconds, mean_seconds, spinning_percent }: &Imbalance,
+    Imbalance { threads, function, line, tid, seconds, mean_seconds, spinning_percent }: &Imbalance,
 ) -> String {
+    let place = line.as_ref().map_or(String::new(), |UsersLine { file, line, inlined }| {
+        let function = inlined.as_ref().map(|name| format!(", in {name}")).unwrap_or_default();
+        format!(" Its hottest line is {file}:{line}{function}.")
+    });
     format!(
         "{threads} OpenMP threads. The worst imbalance is in {function}: {} in thread {tid}, against a mean of {}, with \
-         {spinning_percent:.0}% of all time spinning. In a loop, try schedule(dynamic).",
+         {spinning_percent:.0}% of all time spinning.{place} In a loop, try schedule(dynamic).",
         duration(*seconds),
         duration(*mean_seconds)
     )

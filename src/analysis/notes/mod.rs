@@ -37,9 +37,13 @@ pub fn diagnose(attributed: Attributed, recording: &Recording, objects: &[Locate
     for (finding, rows) in recording::findings(&evidence, &own, &orphans, recording, objects) {
         evidence.findings.add(finding, rows);
     }
-    let of_threads = [threads::imbalance(&evidence, &own), threads::spinning(&evidence, &own)];
-    let of_libraries =
-        [startup::advice(recording, objects), linking::findings(&evidence, &own, objects)];
+    let of_threads =
+        [threads::imbalance(&evidence, &own, objects), threads::spinning(&evidence, &own)];
+    let of_libraries = [
+        Vec::from_iter(startup::waiting_constructors(&evidence)),
+        startup::advice(recording, objects),
+        linking::findings(&evidence, &own, objects),
+    ];
     let of_libraries = of_libraries.into_iter().flatten().map(|finding| (finding, Vec::new()));
     for (finding, rows) in of_threads.into_iter().flatten().chain(of_libraries) {
         evidence.findings.add(finding, rows);

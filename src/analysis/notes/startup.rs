@@ -3,11 +3,15 @@
 use rustc_hash::FxHashSet;
 
 use crate::analysis::Located;
+use crate::analysis::evidence::Evidence;
 use crate::elf::is_system_path;
-use crate::model::{Finding, ObjectStartup, Recording, Saving, Startup};
+use crate::model::{
+    Finding, ObjectStartup, Recording, Saving, StackId, Startup, constructor_depth,
+};
 use crate::paths::file_name;
 
 const MIN_PART: f64 = 0.05;
+const MIN_WAITING_PART: f64 = 0.25;
 const MIN_SECONDS: f64 = 0.0003;
 /// Looking a symbol up takes at least as long as this many relative relocations.
 const RELATIVE_PER_LOOKUP: u64 = 10;
@@ -56,6 +60,26 @@ pub fn advice(recording: &Recording, objects: &[Located]) -> Vec<Finding> {
         savings(&unused).map(|objects| Finding::UnusedLibraries { objects }),
     ];
     all.into_iter().flatten().collect()
+}
+
+pub fn waiting_constructors(evidence: &Evidence) -> Option<Finding> {
+    let Evidence { header, rows, samples, .. } = evidence;
+    let all = header.startup?;
+    let timed = header.objects.iter().filter_map(|object| object.startup.as_ref()?.init_seconds);
+    let seconds: f64 = timed.sum();
+    let is_in_constructor = |&(stack, _): &(StackId, u64)| {
+        let rows = samples.stacks.frames(stack).map(|frame| &rows[frame.row]);
+        constructor_depth(
+            rows.map(|row| (row.object.map(|at| &header.objects[at]), row.symbol.as_deref())),
+        )
+        .is_some()
+    };
+    let sampled: u64 =
+        samples.by_stack().into_iter().filter(is_in_constructor).map(|(_, weight)| weight).sum();
+    let sampled_seconds = header.amount(sampled as f64);
+    (header.is_mostly_waiting(seconds, sampled)
+        && seconds - sampled_seconds >= MIN_WAITING_PART * all.seconds())
+    .then_some(Finding::WaitingConstructors { seconds, sampled_seconds })
 }
 
 /// Returns the number of relocations against the object's own symbols, and its relocation time, if

@@ -2,10 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use crate::analysis::evidence::Evidence;
-use crate::analysis::{Names, display};
+use crate::analysis::evidence::{Evidence, Location, Place};
+use crate::analysis::standard_code::{is_standard_header, standard_rows};
+use crate::analysis::{Located, Names, display};
+use crate::elf::SourceFrame;
 use crate::english::percent;
-use crate::model::{Finding, FunctionId, FunctionKind, Imbalance, Runtime, State};
+use crate::model::{
+    Bin, Finding, FunctionId, FunctionKind, Imbalance, Runtime, Sample, State, UsersLine,
+};
+use crate::paths::base_name;
 
 /// Even a balanced job spins for a few percent, when another program takes a CPU from one of its threads.
 const MIN_SPINNING_PERCENT: f64 = 10.0;
@@ -55,7 +60,11 @@ pub fn spinning(evidence: &Evidence, own: &[u64]) -> Option<(Finding, Vec<Functi
     ))
 }
 
-pub fn imbalance(evidence: &Evidence, own: &[u64]) -> Option<(Finding, Vec<FunctionId>)> {
+pub fn imbalance(
+    evidence: &Evidence,
+    own: &[u64],
+    objects: &[Located],
+) -> Option<(Finding, Vec<FunctionId>)> {
     let worst = teams(evidence)
         .into_values()
         .filter_map(|team| worst_in(&team, evidence.header.total_samples));
@@ -63,12 +72,59 @@ pub fn imbalance(evidence: &Evidence, own: &[u64]) -> Option<(Finding, Vec<Funct
     let imbalance = Imbalance {
         threads,
         function: display::plain(&evidence.rows[function], Names::Short).into_owned(),
+        line: hottest_line(evidence, objects, task, function),
         tid: evidence.tasks[task as usize].tid?,
         seconds: evidence.header.amount(samples),
         mean_seconds: evidence.header.amount(mean),
         spinning_percent: spinning_percent(evidence, own),
     };
     Some((Finding::Imbalance(imbalance), vec![function]))
+}
+
+/// The innermost frame outside the standard libraries, whose work a sample is.
+fn working_frame(evidence: &Evidence, is_standard: &[bool], sample: &Sample) -> Option<Location> {
+    let mut frames = evidence.samples.stacks.frames(sample.stack);
+    frames.find(|frame| !is_standard[frame.row]).filter(|_| sample.state == State::Running)
+}
+
+/// Where `task` works most in `function`. The compiler makes a function of each parallel region and
+/// inlines the user's own into it, so the name alone says little.
+fn hottest_line(
+    evidence: &Evidence,
+    objects: &[Located],
+    task: u32,
+    function: FunctionId,
+) -> Option<UsersLine> {
+    let dwarf = evidence.rows[function].binary(objects)?.dwarf()?;
+    let is_standard = standard_rows(evidence);
+    let mut by_address: BTreeMap<u64, u64> = BTreeMap::new();
+    for sample in evidence.samples.list.iter().filter(|sample| sample.task == task) {
+        let frame = working_frame(evidence, &is_standard, sample).filter(|at| at.row == function);
+        if let Some(Place::Call(address) | Place::Sampled(Bin { address, .. })) =
+            frame.map(|at| at.place)
+        {
+            *by_address.entry(address).or_default() += sample.weight;
+        }
+    }
+    let users_line = |address| {
+        let frames = dwarf.frames(address);
+        let is_users =
+            |frame: &SourceFrame| frame.file.as_ref().is_some_and(|at| !is_standard_header(at));
+        let depth = frames.iter().position(is_users)?;
+        let (frame, is_inlined) = (&frames[depth], depth + 1 < frames.len());
+        Some(UsersLine {
+            file: base_name(frame.file.as_ref()?).into(),
+            line: frame.line?,
+            inlined: is_inlined.then(|| display::of_frame(dwarf, address, frame)).flatten(),
+        })
+    };
+    let mut by_line: BTreeMap<UsersLine, u64> = BTreeMap::new();
+    for (address, samples) in by_address {
+        if let Some(line) = users_line(address) {
+            *by_line.entry(line).or_default() += samples;
+        }
+    }
+    by_line.into_iter().max_by_key(|&(_, samples)| samples).map(|(line, _)| line)
 }
 
 fn spinning_rows(evidence: &Evidence) -> impl Iterator<Item = FunctionId> {
@@ -95,6 +151,7 @@ fn teams(evidence: &Evidence) -> BTreeMap<(&str, Option<u32>), Team> {
     }
     let is_in_runtime =
         |row: FunctionId| evidence.rows[row].object.is_some_and(|object| is_runtime[object]);
+    let is_standard = standard_rows(evidence);
     let mut presence: BTreeMap<u32, u64> = BTreeMap::new();
     for sample in &evidence.samples.list {
         let rows = || evidence.samples.stacks.frames(sample.stack).map(|frame| frame.row);
@@ -104,10 +161,8 @@ fn teams(evidence: &Evidence) -> BTreeMap<(&str, Option<u32>), Team> {
                 if sample.state == State::Running { sample.weight } else { 0 };
             let work =
                 teams.entry((&*task.input, task.pid)).or_default().entry(sample.task).or_default();
-            let function = rows().find(|&row| evidence.rows[row].kind != FunctionKind::Unknown);
-            if let Some(row) =
-                function.filter(|&row| !is_in_runtime(row) && sample.state == State::Running)
-            {
+            let function = working_frame(evidence, &is_standard, sample).map(|frame| frame.row);
+            if let Some(row) = function.filter(|&row| !is_in_runtime(row)) {
                 *work.entry(row).or_default() += sample.weight;
             }
         }

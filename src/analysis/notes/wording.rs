@@ -242,6 +242,10 @@ fn message(finding: &Finding) -> String {
             "These calls took {seconds:.2} s, of which {sampled_seconds:.2} s were sampled on a CPU. \
              To see what they waited for, record with --wall too."
         ),
+        WaitingConstructors { seconds, sampled_seconds } => format!(
+            "Constructors took {seconds:.2} s, of which {sampled_seconds:.2} s were sampled on a CPU. \
+             To see what they waited for, record with --wall too."
+        ),
         FrequentWakeups { microseconds } => format!(
             "Threads ran for only about {microseconds} us between waits. Where the portable sampler \
              cannot follow one to its CPU, the first 50 us or so after a wake-up get too small a \

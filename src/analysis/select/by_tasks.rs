@@ -10,7 +10,7 @@ use super::by_stacks::keep_samples;
 use crate::analysis::evidence::{CallCount, Evidence};
 use crate::english::list;
 use crate::error::{Error, Result};
-use crate::model::{Clock, Finding, Sample, Task, rounded_microseconds};
+use crate::model::{Finding, Sample, Task, rounded_microseconds};
 
 const NEEDS_A_RECORDING: &str =
     "Give a folder from `soprof run` or `soprof record --stacks`, not a report that was saved.";
@@ -89,8 +89,8 @@ pub fn keep_slow_calls(mut selected: Selected, duration: Duration) -> Result<Sel
     // Timed functions may call each other, so their times cannot be added.
     let seconds = timed().map(|at| at.seconds_in_calls_from(least_seconds)).fold(0.0, f64::max);
     let kept: u64 = samples.list.iter().filter(|at| is_kept(at)).map(|sample| sample.weight).sum();
-    let (sampled_seconds, noise) = (header.amount(kept as f64), 10.0 * header.seconds_per_sample);
-    if header.clock == Clock::Cpu && 2.0 * sampled_seconds + noise < seconds {
+    if header.is_mostly_waiting(seconds, kept) {
+        let sampled_seconds = header.amount(kept as f64);
         findings.add(Finding::WaitingCalls { seconds, sampled_seconds }, Vec::new());
     }
     Ok(keep_part(selected, is_kept))

@@ -8,7 +8,7 @@ use super::lines::InstructionFinder;
 use crate::analysis::evidence::{
     Evidence, Executed, InstructionCount, Link, Location, Place, Proof, Row, add_counts,
 };
-use crate::analysis::{Located, SourceMap, call_graph, join};
+use crate::analysis::{Located, SourceMap, call_graph, display, join};
 use crate::elf::{Binary, Dwarf, Instance, SourceFrame, Target, Transfer};
 use crate::model::{Finding, FunctionId, FunctionKind};
 
@@ -184,10 +184,7 @@ impl Expander<'_, '_> {
     ) -> FunctionId {
         let (file, line) = dwarf.declaration(address, frame);
         let symbol = frame.name.map(|name| String::from_utf8_lossy(name).into_owned());
-        // g++ gives no linkage name to lambdas and other local functions.
-        let is_mangled =
-            symbol.as_ref().is_some_and(|name| name.starts_with("_Z") || name.starts_with("_R"));
-        let source_name = if is_mangled { None } else { dwarf.scoped_name(address, frame) };
+        let source_name = display::source_name(dwarf, address, frame);
         let name = source_name.clone().or(symbol.clone());
         let identity = Identity { object, name, file: file.clone(), line };
         *self.by_identity.entry(identity).or_insert_with(|| {

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use crate::analysis::evidence::Place;
+use crate::analysis::standard_code::is_standard_header;
 use crate::analysis::{Options, SourceMap};
 use crate::elf::{Binary, SourceFrame};
 use crate::model::{Bin, Function, FunctionKind, Line, LineSamples};
@@ -129,13 +130,6 @@ pub fn inline_chain(
     let line = |frame: &SourceFrame| Some((source_map.apply(frame.file.as_ref()?), frame.line?));
     let own = own.filter(|&own| frames[own].file.is_some() && frames[own].line.is_some());
     frames[..own.map_or(0, |own| own + 1)].iter().filter_map(line).collect()
-}
-
-/// Whether `file` is a header of the system or of a standard library, which the user cannot change.
-pub fn is_standard_header(file: &str) -> bool {
-    const FOLDERS: [&str; 5] =
-        ["/usr/include/", "/include/c++/", "/lib/gcc/", "/lib/clang/", "/rustc/"];
-    FOLDERS.iter().any(|folder| file.contains(folder))
 }
 
 /// The innermost line of an inline `chain` that is not in a standard header, or else the innermost.

@@ -9,9 +9,10 @@ use rustc_hash::FxHashMap;
 
 use super::instructions::{add_calls, add_instructions};
 use super::line_totals::{InlinedLine, InlinedLines};
-use super::lines::{Places, inline_chain, is_standard_header};
+use super::lines::{Places, inline_chain};
 use super::texts::SourceTexts;
 use crate::analysis::evidence::{CountedSite, Executed, Place};
+use crate::analysis::standard_code::is_standard_header;
 use crate::analysis::{Located, Options, SourceMap, matching};
 use crate::elf::Binary;
 use crate::english::{list, percent};

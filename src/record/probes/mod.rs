@@ -15,7 +15,6 @@ mod counters;
 mod doubts;
 mod eviction;
 mod harvest;
-mod installations;
 mod installing;
 mod layout;
 mod live;

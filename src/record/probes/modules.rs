@@ -5,10 +5,10 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use super::installations::Installations;
 use super::timing::TimedFunctions;
 use crate::elf::{Binary, is_system_path};
 use crate::english::list;
+use crate::installations::Installations;
 use crate::model::Skip;
 use crate::patch::counters::FIRST_COUNTER;
 use crate::patch::timers::TIMERS_END;
@@ -223,7 +223,7 @@ impl Modules {
     }
 
     /// Whether the file is to have probes. If the user has named no library, calls are counted in each
-    /// that `is_library`, unless it is the system's or an interpreter's.
+    /// that `is_library`, unless it is the system's, an interpreter's or MPI's.
     pub fn is_wanted(&mut self, id: ModuleId, is_library: bool) -> bool {
         let Module { path, counts_calls, timing, .. } = &mut self.all[id as usize];
         let path_text = path.to_string_lossy();

@@ -6,6 +6,7 @@ use std::cmp::Reverse;
 use std::io::{self, Write};
 
 use super::columns::{BOLD, Columns, DIM, heat};
+use super::views::shorten_name;
 use super::{Scale, omission, units};
 use crate::english::count;
 use crate::escape::printable;
@@ -17,6 +18,7 @@ use excerpt::{Excerpt, HOTTEST_ROWS, hottest};
 const LONG_LISTING: usize = 60;
 /// With more lines than this whose source is missing, only the hottest of them are shown.
 const MAX_BARE_LINES: usize = 20;
+const BRIEF_NAME: usize = 100;
 
 #[derive(Clone, Copy)]
 pub struct ListingStyle {
@@ -34,7 +36,12 @@ pub fn write(profile: &Profile, style: ListingStyle, out: &mut dyn Write) -> io:
         !listing.remarks.iter().any(|at| matches!(at, Remark::UnknownCode | Remark::NoScriptLines))
     };
     let only_code = style.is_brief && all().any(|(_, listing)| has_code(listing));
-    let listed = || all().filter(|(_, listing)| has_code(listing) || !only_code);
+    let with_code = || all().filter(|(_, listing)| has_code(listing) || !only_code);
+    // On a screen, the listings of libc and of templates would push the calling lines out of sight.
+    let has_charges = all().any(|(at, listing)| at.moved_samples > 0 && has_text(listing));
+    let only_callers = style.is_brief && !style.is_named && has_charges;
+    let is_charged = |at: &Function| only_callers && at.charged_samples() < at.self_samples / 2;
+    let listed = || with_code().filter(|(function, _)| !is_charged(function));
     let mut ordered = Vec::from_iter(listed());
     ordered.sort_by_cached_key(|(function, listing)| {
         let lines = profile.script_lines.iter().filter(|line| line.function == function.id);
@@ -42,7 +49,7 @@ pub fn write(profile: &Profile, style: ListingStyle, out: &mut dyn Write) -> io:
         (!has_text(listing), Reverse(samples))
     });
     for (function, listing) in ordered {
-        write_heading(&mut out, profile, function)?;
+        write_heading(&mut out, profile, function, style)?;
         write_listing(&mut out, profile, listing, style)?;
     }
     let samples: u64 = listed().map(|(function, _)| function.self_samples).sum();
@@ -53,6 +60,12 @@ pub fn write(profile: &Profile, style: ListingStyle, out: &mut dyn Write) -> io:
         units::samples(profile, profile.total_samples),
         if profile.is_of_instructions() { "counted instructions" } else { "samples" }
     ))?;
+    if let callees @ 1.. = with_code().filter(|(function, _)| is_charged(function)).count() {
+        let callees = count(callees as u64, "function");
+        out.line(&format!(
+            "Left out: {callees} that these lines call. `| less` or -o FILE gives all."
+        ))?;
+    }
     if listed().any(|(function, _)| function.instructions.is_some()) {
         out.line("Code with 0 executions never ran. A line without a figure has no code of its own here.")?;
     }
@@ -65,7 +78,12 @@ fn has_text(listing: &Listing) -> bool {
     !listing.instructions.is_empty() || listing.lines().any(|(_, row)| !row.text.is_empty())
 }
 
-fn write_heading(out: &mut Columns, profile: &Profile, function: &Function) -> io::Result<()> {
+fn write_heading(
+    out: &mut Columns,
+    profile: &Profile,
+    function: &Function,
+    style: ListingStyle,
+) -> io::Result<()> {
     let CallFigures { all, mark, .. } = function.call_figures;
     let called = all.filter(|_| profile.source == Source::Run && mark.is_none());
     let called = called.map(|calls| format!(", {}", count(calls, "call"))).unwrap_or_default();
@@ -82,7 +100,11 @@ fn write_heading(out: &mut Columns, profile: &Profile, function: &Function) -> i
     };
     out.style(BOLD).line(&format!(
         "{}{object}: {counted}{}, {:.2}%{called}{instructions}",
-        function.label(),
+        if style.is_brief {
+            shorten_name(&function.label(), BRIEF_NAME).into()
+        } else {
+            function.label()
+        },
         match profile.is_of_instructions() {
             true => count(function.self_samples, "instruction"),
             false => Scale::of(profile).show(profile.amount(own)),

@@ -84,7 +84,7 @@ fn native_name(function: &Function) -> String {
 }
 
 fn is_costly(page: &Page, samples: u64) -> bool {
-    page.profile.percent(samples as f64) >= 1.0
+    percent(samples as f64, page.profile.shown_samples() as f64) >= 1.0
 }
 
 fn figures(page: &Page, samples: u64) -> Row {

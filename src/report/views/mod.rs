@@ -12,6 +12,7 @@ mod tree;
 
 use std::io::{self, Write};
 
+use super::call_paths::Step;
 use super::columns::{BOLD, Columns, DIM};
 use super::units::grouped;
 use super::{Format, units};
@@ -27,6 +28,8 @@ pub struct Screen {
     pub colour: bool,
     /// The words that name the profile on a command line, for the commands that are suggested.
     pub inputs: String,
+    /// The same without the options that narrow it.
+    pub paths: String,
     /// The functions whose callers or timed calls are wanted. If there are none, the hottest are taken.
     pub focus: Vec<FunctionId>,
     /// How many callers and callees, or slowest calls, each of those gets.
@@ -41,6 +44,7 @@ impl Default for Screen {
             width: 100,
             colour: false,
             inputs: String::new(),
+            paths: String::new(),
             focus: Vec::new(),
             most_calls: None,
             scope: None,
@@ -50,7 +54,7 @@ impl Default for Screen {
 
 pub use callers::sites as call_sites;
 pub use hottest::time_per_call;
-pub use names::fit as fit_names;
+pub use names::{fit as fit_names, shorten as shorten_name};
 pub use summary::{MAX_FUNCTIONS as SUMMARY_ROWS, imbalance};
 
 pub fn write(
@@ -97,6 +101,28 @@ pub fn wrap(text: &str, width: usize) -> Vec<String> {
         .subsequent_indent("  ")
         .word_splitter(textwrap::WordSplitter::NoHyphenation);
     textwrap::wrap(text, options).into_iter().map(String::from).collect()
+}
+
+/// A call path in a line or two. It loses frames from its outer end until it fits.
+fn path_lines(page: &Page, steps: &[Step]) -> Option<Vec<String>> {
+    const MAX_LINES: usize = 2;
+    let width = page.screen.width;
+    let labels: Vec<_> = steps
+        .iter()
+        .map(|step| names::shorten(&step.label(page.profile), width / 2).replace(' ', "\u{a0}"))
+        .collect();
+    let from = |first: usize| {
+        let text =
+            format!("  {}{}", if first > 0 { "… > " } else { "" }, labels[first..].join(" > "));
+        wrap(&text, width)
+    };
+    let start = labels
+        .iter()
+        .position(|label| label == "main")
+        .unwrap_or(0)
+        .max(labels.len().saturating_sub(width));
+    let lines = (start..labels.len()).map(from).find(|lines| lines.len() <= MAX_LINES)?;
+    Some(lines.iter().map(|line| line.replace('\u{a0}', " ")).collect())
 }
 
 /// Returns the lines that suggest these commands, each with its purpose if there is room.

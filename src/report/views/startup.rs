@@ -3,20 +3,22 @@
 use std::io;
 
 use super::table::{self, Row};
-use super::{Page, command_lines, note_text};
+use super::{Page, command_lines, note_text, path_lines, tree};
 use crate::escape::printable;
-use crate::model::{Note, NoteKind};
+use crate::model::{Note, NoteKind, constructor_depth};
+use crate::report::call_paths::{self, CallPath};
 use crate::report::startup::{self, Table};
 use crate::report::{shorten, title};
 
 const MAX_OBJECTS: usize = 10;
+const MIN_PATH_SAMPLES: u64 = 5;
 /// On a narrower screen, the names need the room of the numbers of relocations.
 const MIN_WIDTH_FOR_COUNTS: usize = 96;
 const COUNT_COLUMNS: std::ops::Range<usize> = 4..6;
 
 pub fn is_shown(note: &Note) -> bool {
     use NoteKind::*;
-    [Interference, StartupUnmeasured, SelfLookups, SearchPath, UnusedLibrary]
+    [Interference, StartupUnmeasured, WaitingConstructors, SelfLookups, SearchPath, UnusedLibrary]
         .iter()
         .any(|kind| kind.name() == note.kind)
 }
@@ -35,6 +37,11 @@ pub fn write(page: &mut Page) -> io::Result<()> {
         page.small_print(&legend)?;
     }
     write_table(page, startup::constructors(profile))?;
+    if let Some((lines, samples)) = path_in_constructors(page) {
+        page.out.end()?;
+        page.heading(&format!("Hottest path in constructors ({})", page.time(samples as f64)))?;
+        lines.iter().try_for_each(|line| page.out.line(line))?;
+    }
     for note in profile.notes.iter().filter(|note| is_shown(note)) {
         page.out.end()?;
         page.paragraph(&note_text(note, &note.message))?;
@@ -45,6 +52,25 @@ pub fn write(page: &mut Page) -> io::Result<()> {
         (format!("soprof -o report.html{inputs}"), "all objects"),
     ];
     command_lines(commands, page.screen.width).iter().try_for_each(|line| page.out.line(line))
+}
+
+/// Its lines and its samples. If the samples miss most of the time, it would point away from the cause.
+fn path_in_constructors(page: &Page) -> Option<(Vec<String>, u64)> {
+    let profile = page.profile;
+    let within_constructor = |mut path: CallPath| {
+        let frames = &profile.stacks[path.stack?].frames;
+        let functions = frames.iter().map(|&id| &profile.functions[id]);
+        let depth = constructor_depth(
+            functions.map(|at| (at.object.map(|id| &profile.objects[id]), at.symbol.as_deref())),
+        )?;
+        path.frames.drain(..frames.len() - depth);
+        Some(path)
+    };
+    let paths = call_paths::of(profile).into_iter().filter_map(within_constructor);
+    let (steps, samples) = tree::hottest_path(profile, paths.collect());
+    let is_waiting = profile.notes.iter().any(|at| at.kind == NoteKind::WaitingConstructors.name());
+    Some((path_lines(page, &steps)?, samples))
+        .filter(|_| samples >= MIN_PATH_SAMPLES && !is_waiting)
 }
 
 fn write_table(page: &mut Page, Table { headings, rows }: Table) -> io::Result<()> {

@@ -5,22 +5,21 @@ use std::io;
 
 use super::table::{self, Row};
 use super::{
-    Page, Screen, command_lines, grouped, hottest, lines, names, note_text, notes_in_order, tree,
-    wrap,
+    Page, Screen, command_lines, grouped, hottest, lines, names, note_text, notes_in_order,
+    path_lines, tree, wrap,
 };
-use crate::english::list;
+use crate::english::{list, percent};
 use crate::escape::{printable, shell_word};
 use crate::model::{
     CallingLine, Clock, Function, Inclusive, Note, NoteKind, Profile, Sampler, Source,
 };
 use crate::paths::base_name;
-use crate::report::{omission, shorten, title, units};
+use crate::report::{call_paths, omission, shorten, title, units};
 
 const MAX_LINES: usize = 40;
 pub const MAX_FUNCTIONS: usize = 10;
 const MIN_FUNCTIONS: usize = 3;
 const MAX_LIBRARIES: usize = 4;
-const MAX_PATH_LINES: usize = 2;
 const MAX_NOTE_LINES: usize = 7;
 
 pub fn write(page: &mut Page) -> io::Result<()> {
@@ -134,7 +133,9 @@ fn facts(page: &Page) -> Vec<String> {
         _ => format!("{amount}, from pprof data."),
     };
     if profile.clock == Clock::Wall {
-        first += &format!(" {} of it is waiting.", page.share(profile.figures.waiting as f64));
+        let share = percent(profile.figures.waiting as f64, profile.shown_samples() as f64);
+        let whole = if profile.omitted_samples > 0 { "what is shown" } else { "it" };
+        first += &format!(" {share:.1}% of {whole} is waiting.");
     }
     first = [first]
         .into_iter()
@@ -190,7 +191,7 @@ fn counting(page: &Page) -> Vec<String> {
 /// In a parallel job: the function in which the busiest rank is furthest from the mean.
 pub fn imbalance(profile: &Profile) -> Option<String> {
     let function = &profile.functions[profile.figures.worst_imbalance?];
-    let (ranks, spread) = (profile.processes.len(), function.spread()?);
+    let (ranks, spread) = (profile.processes.len(), function.charged_spread()?);
     Some(format!(
         "{ranks} {}. The worst imbalance is in {}: {} in {}, against a mean of {}.",
         if profile.is_by_thread() { "threads" } else { "ranks" },
@@ -221,31 +222,14 @@ fn libraries(page: &Page) -> Vec<Row> {
     if all.len() > 1 { all.into_iter().map(row).collect() } else { Vec::new() }
 }
 
-/// Its heading, and its lines. It loses frames from its outer end until it fits.
+/// Its heading, and its lines.
 fn hottest_path(page: &Page) -> Vec<String> {
-    let (steps, samples) = tree::hottest_path(page.profile);
-    let width = page.screen.width;
-    let labels: Vec<_> = steps
-        .iter()
-        .map(|step| names::shorten(&step.label(page.profile), width / 2).replace(' ', "\u{a0}"))
-        .collect();
-    let from = |first: usize| {
-        let text =
-            format!("  {}{}", if first > 0 { "… > " } else { "" }, labels[first..].join(" > "));
-        wrap(&text, width)
+    let (steps, samples) = tree::hottest_path(page.profile, call_paths::of(page.profile));
+    let Some(lines) = path_lines(page, &steps).filter(|_| steps.len() > 1) else {
+        return Vec::new();
     };
-    let start = labels
-        .iter()
-        .position(|label| label == "main")
-        .unwrap_or(0)
-        .max(labels.len().saturating_sub(width));
-    let lines = (start..labels.len())
-        .map(from)
-        .find(|lines| lines.len() <= MAX_PATH_LINES)
-        .filter(|_| labels.len() > 1);
-    let Some(lines) = lines else { return Vec::new() };
     let heading = format!("Hottest path ({})", page.total_share(samples as f64));
-    [heading].into_iter().chain(lines.iter().map(|line| line.replace('\u{a0}', " "))).collect()
+    [heading].into_iter().chain(lines).collect()
 }
 
 /// The lines of the gravest notes, and the other notes.
@@ -351,12 +335,28 @@ fn next_commands(page: &Page) -> Vec<String> {
     let is_timed = page.profile.functions.iter().any(|function| function.latency.is_some());
     let of_timing =
         is_timed.then(|| (format!("soprof --format latency{inputs}"), "the timed calls"));
+    let meanwhile = during_slowest_call(page).map(|command| (command, "all threads meanwhile"));
     let of_startup =
         page.profile.startup.map(|_| (format!("soprof --format startup{inputs}"), "the start-up"));
     match page.profile.functions.is_empty() {
         true => Vec::new(),
-        false => command_lines(commands.chain(of_timing).chain(of_startup).collect(), *width),
+        false => command_lines(
+            meanwhile.into_iter().chain(commands).chain(of_timing).chain(of_startup).collect(),
+            *width,
+        ),
     }
+}
+
+/// Slow calls that mostly wait may be waiting for another thread, which `--slower-than` leaves out.
+fn during_slowest_call(page: &Page) -> Option<String> {
+    let profile = page.profile;
+    let calls = profile.timed_functions().into_iter().filter_map(|(_, at)| at.slowest.first());
+    let call = calls.max_by(|a, b| a.seconds.total_cmp(&b.seconds))?;
+    let (start, end) = (call.start_seconds, call.start_seconds + call.seconds);
+    (profile.omitted_samples > 0
+        && profile.figures.waiting > profile.shown_samples() / 2
+        && !profile.is_from_report)
+        .then(|| format!("soprof --time {start:.3}..{end:.3}{}", printable(&page.screen.paths)))
 }
 
 /// A short and readable one, as a word for the shell.

@@ -89,9 +89,9 @@ fn build(profile: &Profile, paths: Vec<CallPath>) -> Vec<Node> {
 
 /// It takes the costliest callee for as long as that outweighs the function itself, and returns the
 /// samples at its end too.
-pub fn hottest_path(profile: &Profile) -> (Vec<Step>, u64) {
+pub fn hottest_path(profile: &Profile, paths: Vec<CallPath>) -> (Vec<Step>, u64) {
     let is_ours = |id: FunctionId| profile.functions[id].kind == FunctionKind::Overhead;
-    let nodes = build(profile, call_paths::of(profile));
+    let nodes = build(profile, paths);
     let costliest = |node: &&Node| {
         let mut children = node.children.iter().map(|&child| &nodes[child]);
         let child = children.find(|child| !child.step.function().is_some_and(is_ours))?;

@@ -1,8 +1,9 @@
-//! Tells an interpreter's own files and its installed packages from the libraries that the user works on.
+//! Tells the installed files of an interpreter or an MPI from the libraries that the user works on.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use crate::model::Runtime;
 use crate::paths::is_interpreter;
 
 /// Python keeps its own extensions and those of installed packages in folders with these names.
@@ -10,14 +11,15 @@ const PACKAGE_FOLDERS: [&str; 3] = ["lib-dynload", "site-packages", "dist-packag
 /// R writes this file when it installs a package, whose libraries go into `libs` beside it.
 const R_PACKAGE_MARK: &str = "Meta/package.rds";
 
-/// The folders that hold the libraries of the interpreters seen so far.
+/// The folders that hold the libraries of the interpreters and MPIs seen so far.
 #[derive(Default)]
 pub struct Installations(BTreeSet<PathBuf>);
 
 impl Installations {
     /// Takes in any file that a process has mapped.
     pub fn add(&mut self, path: &Path) {
-        let Some(folder) = path.parent().filter(|_| is_interpreter(path)) else { return };
+        let is_mpi = Runtime::of(&path.to_string_lossy()).is_some_and(Runtime::is_mpi);
+        let Some(folder) = path.parent().filter(|_| is_interpreter(path) || is_mpi) else { return };
         // R's home is `lib/R` in its prefix, which under conda also has all that R links with.
         let home = path.ancestors().find(|at| at.ends_with("lib/R") || at.ends_with("lib64/R"));
         let folder = home.and_then(Path::parent).unwrap_or(folder);
@@ -42,9 +44,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_what_came_with_an_interpreter_or_was_installed_into_it_is_left_out() {
+    fn only_what_came_with_an_interpreter_or_mpi_or_was_installed_into_it_is_left_out() {
         let mut installations = Installations::default();
-        for path in ["/env/bin/python3.12", "/opt/r/lib/R/lib/libR.so", "/home/u/cpython/python"] {
+        for path in [
+            "/env/bin/python3.12",
+            "/opt/r/lib/R/lib/libR.so",
+            "/home/u/cpython/python",
+            "/sw/openmpi/lib/libmpi.so.40",
+            "/home/u/lib/libmpisolver.so",
+        ] {
             installations.add(Path::new(path));
         }
         for (path, is_installed) in [
@@ -53,6 +61,7 @@ mod tests {
             ("/home/u/.venv/lib/python3.12/site-packages/numpy.libs/libgfortran.so.5", true),
             ("/opt/r/lib/R/modules/lapack.so", true),
             ("/opt/r/lib/libpcre2-8.so.0", true),
+            ("/sw/openmpi/lib/pmix/pmix_mca_pcompress_zlib.so", true),
             ("/home/u/cpython/libpython3.13.so.1.0", true),
             ("/home/u/cpython/fast.so", false),
             ("/home/u/lib/libfast.so", false),

@@ -5,9 +5,22 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::check::check;
+use super::counters::FIRST_COUNTER;
 use super::survey::names_a_part;
+use super::{Cpu, Memory, Options, Plan, interpret};
+use crate::bytes::Bytes;
+use crate::elf::{Architecture, Binary, Finder, Store};
+use crate::model::Moved;
 
 const SAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/samples");
+
+fn plan_for(library: &std::path::Path, options: Options) -> Plan {
+    let store = Store::default();
+    let finder = Finder::local(&store);
+    let bytes = store.hold(Bytes::read(&std::fs::read(library).unwrap()[..], |_| true).unwrap());
+    let binary = Binary::new(library, bytes, &finder).ok().unwrap();
+    Plan::new(&binary, FIRST_COUNTER, options).unwrap()
+}
 
 #[test]
 fn the_changes_to_a_real_library_lie_apart_and_in_its_code() {
@@ -32,10 +45,6 @@ fn code_past_the_end_of_its_segment_is_left_alone() {
 #[test]
 #[cfg(target_arch = "x86_64")]
 fn no_call_is_moved_where_the_program_may_get_a_shadow_stack() {
-    use super::{Options, Plan, counters::FIRST_COUNTER};
-    use crate::bytes::Bytes;
-    use crate::elf::{Binary, Finder, Store};
-
     /// A moved call starts with `push [rip+2]`.
     const PUSH: [u8; 6] = [0xff, 0x35, 2, 0, 0, 0];
     const SOURCE: &str =
@@ -50,15 +59,43 @@ fn no_call_is_moved_where_the_program_may_get_a_shadow_stack() {
         let mut cc = std::process::Command::new("cc");
         cc.args(["-shared", "-nostdlib", "-z", mark, "-o"]).args([&library, &source]);
         assert!(cc.status().unwrap().success());
-        let store = Store::default();
-        let finder = Finder::local(&store);
-        let bytes =
-            store.hold(Bytes::read(&std::fs::read(&library).unwrap()[..], |_| true).unwrap());
-        let binary = Binary::new(&library, bytes, &finder).ok().unwrap();
         let options =
             Options { counts_calls: true, is_alone: true, has_shadow_stacks, ..Options::default() };
-        let stubs = Plan::new(&binary, FIRST_COUNTER, options).unwrap().stubs_at(1 << 20, 0, 0);
+        let stubs = plan_for(&library, options).stubs_at(1 << 20, 0, 0);
         assert_eq!(stubs.windows(PUSH.len()).any(|at| at == PUSH), is_moved, "{mark}");
+    }
+}
+
+/// A thread that stood at any other would run its signal handler inside the stubs.
+#[test]
+fn each_instruction_of_an_aarch64_probe_can_be_interpreted() {
+    struct Zeros;
+    impl Memory for Zeros {
+        fn load(&mut self, _: u64, _: usize) -> Option<u64> {
+            Some(0)
+        }
+
+        fn store(&mut self, _: u64, _: usize, _: u64) -> Option<()> {
+            Some(())
+        }
+    }
+
+    let library = format!("{SAMPLES}/aarch64/libsample.so");
+    for counts_instructions in [false, true] {
+        let options = Options { counts_calls: true, counts_instructions, ..Options::default() };
+        let plan = plan_for(library.as_ref(), options);
+        let stubs = plan.stubs_at(1 << 20, 0, 0);
+        // The first eight bytes are the address of the counters.
+        let offsets = (8..stubs.len() as u64).step_by(4);
+        let probes =
+            Vec::from_iter(offsets.filter(|&at| Moved::origin_of(&plan.moved, at).is_none()));
+        assert!(probes.len() > 200);
+        for offset in probes {
+            let mut cpu = Cpu { pc: (1 << 20) + offset, general: [1 << 30; 32], ..Cpu::default() };
+            let code = &stubs[offset as usize..][..4];
+            let done = interpret(Architecture::Aarch64, code, false, &mut cpu, &mut Zeros);
+            assert!(done.is_some(), "{code:02x?} at {offset:#x}");
+        }
     }
 }
 

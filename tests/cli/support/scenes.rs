@@ -28,7 +28,10 @@ pub const UNWINDING_HANDLER: &str = r#"#include <execinfo.h>
         __attribute__((noplt)) __typeof(ualarm) ualarm;
         #endif
         volatile long handled, short_stacks;
-        void handle(int _) { void *frames[32]; short_stacks += backtrace(frames, 32) < 5; tiny(0); handled++; }
+        // The first short stack is printed, so that a failing test shows where it ended.
+        void handle(int _) { void *frames[32]; int depth = backtrace(frames, 32);
+          if (depth < 5 && !short_stacks++) backtrace_symbols_fd(frames, depth, 1);
+          tiny(0); handled++; }
         int main() {
           void *frame; backtrace(&frame, 1); signal(SIGALRM, handle); ualarm(500, 500);
           long calls = 0;

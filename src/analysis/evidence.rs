@@ -216,7 +216,7 @@ pub fn add_counts(a: Option<u64>, b: Option<u64>) -> Option<u64> {
 }
 
 /// One frame of a stack.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Location {
     pub row: FunctionId,
     pub place: Place,

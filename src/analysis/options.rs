@@ -36,7 +36,8 @@ pub struct Options {
 
 impl Options {
     pub fn detail(&self) -> Detail {
-        match (self.narrowing.seconds.is_some() || self.timeline, self.per_process) {
+        let Narrowing { seconds, slower_than, .. } = &self.narrowing;
+        match (seconds.is_some() || slower_than.is_some() || self.timeline, self.per_process) {
             (true, _) => Detail::Times,
             (false, true) => Detail::Inputs,
             (false, false) => Detail::Threads,

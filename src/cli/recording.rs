@@ -11,6 +11,7 @@ use super::args::{Cli, RecordArgs, RunArgs, SamplerChoice};
 use super::console::Console;
 use super::output::{colour_is_allowed, screen_width};
 use super::repeat::{as_arguments, as_options};
+use crate::analysis::is_standard_library;
 use crate::english::count;
 use crate::error::{Error, Result};
 use crate::escape::shell_word;
@@ -192,7 +193,9 @@ fn hint_to_count(profile: &Profile) -> Option<String> {
     }
     let (busiest, samples) =
         profile.samples_by_object().find(|&(_, samples)| samples > profile.total_samples / 2)?;
-    (busiest.path.starts_with('/') && !counted.contains(&busiest.id)).then(|| {
+    // Calls within libc are of no use to one who cannot change it.
+    let is_worth_it = busiest.path.starts_with('/') && !is_standard_library(busiest);
+    (is_worth_it && !counted.contains(&busiest.id)).then(|| {
         format!(
             "{:.0}% of the time is in code whose calls were not counted. Count them instead with \
              --library {}, which may be repeated.",

@@ -33,12 +33,12 @@ pub fn how_to_record(error: Error, object: &Binary, places: &[PathBuf]) -> Error
                 "A program writes gmon.out when it exits normally, if it was compiled and linked \
                  with -pg.",
             )
-            .advise(format!("Without a rebuild: soprof record --stacks -- {path}"));
+            .advise(format!("Without a rebuild: soprof run -- {path}"));
     }
     if let Some(reason) = object.file.why_unprofilable() {
         return error
             .advise(format!("ld.so cannot profile this library: {reason}."))
-            .advise("Sample it instead: soprof record --stacks -- ./program");
+            .advise("Sample and count it instead: soprof run -- ./program");
     }
     let line =
         |name: &Path| format!("LD_PROFILE={} LD_PROFILE_OUTPUT=. ./program", shell_word(name));

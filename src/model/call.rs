@@ -137,4 +137,15 @@ pub struct ScriptLine {
     /// The busiest function in the library that has most of that time, or `None` for the interpreter.
     pub native: Option<FunctionId>,
     pub native_samples: u64,
+    /// Only the costliest line can have this.
+    pub caller: Option<ScriptCaller>,
+}
+
+/// Of the user's lines that call a script's function, the one with most of a line's samples. There is
+/// none unless there are several.
+#[derive(Clone, Debug)]
+pub struct ScriptCaller {
+    pub function: FunctionId,
+    pub line: Line,
+    pub samples: u64,
 }

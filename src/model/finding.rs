@@ -238,6 +238,13 @@ pub enum Finding {
         seconds: f64,
         sampled_seconds: f64,
     },
+    /// What another thread did for this part of the time in which slow calls waited, and seldom otherwise.
+    Meanwhile {
+        percent: f64,
+        tid: u32,
+        /// The outermost function comes first.
+        path: Vec<String>,
+    },
     /// Constructors spent most of their time off the CPU.
     WaitingConstructors {
         seconds: f64,
@@ -402,6 +409,7 @@ impl Finding {
             Self::UncountedInstructions { .. } => Kind::UncountedInstructions,
             Self::NotTimed { .. } => Kind::NotTimed,
             Self::WaitingCalls { .. } => Kind::WaitingCalls,
+            Self::Meanwhile { .. } => Kind::Meanwhile,
             Self::WaitingConstructors { .. } => Kind::WaitingConstructors,
             Self::FrequentWakeups { .. } => Kind::FrequentWakeups,
             Self::InlinedCalls => Kind::InlinedCalls,

@@ -23,7 +23,7 @@ mod startup;
 mod timeline;
 
 pub use advice::{Imbalance, PltCost, Saving, UsersLine};
-pub use call::{Call, CallRole, CallSite, CallingLine, Origin, ScriptLine};
+pub use call::{Call, CallRole, CallSite, CallingLine, Origin, ScriptCaller, ScriptLine};
 pub use copies::{CopiedFunction, Copies};
 pub use diff::{
     CallsChange, Change, CostlyLine, CostlyLines, Diff, Figures, FunctionGrowth, Growth,

@@ -21,6 +21,7 @@ pub enum NoteKind {
     LoadedTwice,
     LostCallers,
     LostSamples,
+    Meanwhile,
     MissingObject,
     NoCalls,
     NoLines,
@@ -61,7 +62,7 @@ pub enum NoteKind {
 impl NoteKind {
     /// From those that can make a report wrong, by those that leave time out, to those that leave
     /// detail out. The rest come after them.
-    const GRAVEST_FIRST: [Self; 32] = {
+    const GRAVEST_FIRST: [Self; 33] = {
         use NoteKind::*;
         [
             StaleProfile,
@@ -76,6 +77,7 @@ impl NoteKind {
             BinNearWrap,
             ForkedChild,
             WaitingCalls,
+            Meanwhile,
             WaitingConstructors,
             NotTimed,
             StartupUnmeasured,
@@ -102,7 +104,7 @@ impl NoteKind {
     /// Whether a report can have such a note although the recording's first summary had none.
     pub fn may_be_new(name: &str) -> bool {
         use NoteKind::*;
-        [StaleProfile, MissingObject, DebugData, NoLines, CoarseTimes, WaitingCalls]
+        [StaleProfile, MissingObject, DebugData, NoLines, CoarseTimes, WaitingCalls, Meanwhile]
             .iter()
             .any(|kind| kind.name() == name)
     }
@@ -132,6 +134,7 @@ impl NoteKind {
             Self::LoadedTwice => "loaded-twice",
             Self::LostCallers => "lost-callers",
             Self::LostSamples => "lost-samples",
+            Self::Meanwhile => "meanwhile",
             Self::MissingObject => "missing-object",
             Self::NoCalls => "no-calls",
             Self::NoLines => "no-lines",

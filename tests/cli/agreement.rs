@@ -136,9 +136,11 @@ fn time_in_libc_is_charged_to_the_line_of_the_library_that_calls_it() {
 #[ignore = "needs g++ and script(1)"]
 fn time_in_standard_templates_is_charged_to_the_line_that_uses_them() {
     let dir = Dir::by_clock("g++ -O2 -g $T/containers.cpp", "$T/driver.c");
-    dir.sh("soprof run -- ./prog 0.5");
-    let summary = dir.sh("soprof --format summary");
+    let summary = dir.ok("soprof run -- ./prog 0.5").err;
+    assert!(!summary.contains("--library libc"), "{summary}");
     line_with(&summary, &["count_prices > ", "_M_copy", "containers.cpp:12"]);
+    let callers = dir.sh("soprof --format callers --focus ^count_prices");
+    line_with(&callers, &["_M_copy", "  containers.cpp:12"]);
     let annotated = on_terminal(&dir, "soprof annotate");
     assert!(annotated.starts_with("count_prices in libx.so"), "{annotated}");
     assert!(!annotated.contains(" in libc.so"), "{annotated}");

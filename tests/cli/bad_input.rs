@@ -26,7 +26,7 @@ fn a_missing_profile_comes_with_the_line_that_makes_one() {
     dir.fails("soprof $S/x86_64/main-pg", &["gmon.out", "-pg"]);
     dir.fails("soprof p", &["does not name the library"]);
     dir.sh("cc -O2 -fPIC -fno-plt -shared -nostdlib $T/demo.c -o noplt.so");
-    dir.fails("soprof noplt.so", &["no PLT relocations", "--stacks"]);
+    dir.fails("soprof noplt.so", &["no PLT relocations", "soprof run -- "]);
 }
 
 #[test]

@@ -27,6 +27,7 @@ fn slower_than_shows_what_the_outliers_did() {
     let slow = dir.report("--slower-than 15ms");
     near(slow.seconds("rare_wait") / dir.report("").seconds("rare_wait"), 1.0, 0.2);
     has(slow.names()[0], &["nanosleep"]);
+    assert!(!slow.notes().contains(&"meanwhile"));
     has(&dir.sh("soprof --slower-than 15ms --format tree"), &["rare_wait", "<waiting>"]);
 }
 
@@ -42,18 +43,22 @@ fn a_call_that_waits_for_a_lock_leads_to_the_thread_that_holds_it() {
         APART void handle(void) {
           pthread_mutex_lock(&lock);
           pthread_mutex_unlock(&lock); }
-        int main() { pthread_t holder; pthread_barrier_init(&locked, 0, 2); usleep(200000);
+        APART void *tick(void *none) { for (;;) usleep(30000); }
+        int main() { pthread_t holder; pthread_barrier_init(&locked, 0, 2);
+          pthread_create(&holder, 0, tick, 0); pthread_create(&holder, 0, tick, 0); usleep(400000);
           pthread_create(&holder, 0, hold, 0); pthread_barrier_wait(&locked); handle(); }",
         "-g",
     );
     dir.sh("soprof run --latency ^handle --wall ./a.out");
     let slow = dir.sh("soprof --slower-than 50ms --format summary");
     has(&slow, &["handle > ", "main.c:6"]);
-    let before = slow.split_once("% of what is shown").unwrap().0;
-    near(before.split_whitespace().last().unwrap().parse().unwrap(), 100.0, 10.0);
+    let report = dir.report("--slower-than 50ms");
+    let sum = |field: &str| report.table(field).values().sum::<u64>() as f64;
+    let waiting = 100.0 * sum("waiting_samples") / sum("self_samples");
+    has(&slow, &[&format!(" {waiting:.1}% of what is shown")]);
     let next = slow.lines().find(|line| line.ends_with("all threads meanwhile")).unwrap();
-    let meanwhile = dir.sh(&next.replace('#', "--format summary #"));
-    has(&meanwhile, &["hold > usleep", "main.c:3"]);
+    has(&dir.sh(next), &["hold", "handle"]);
+    has(report.note("meanwhile"), &["was in hold > usleep,"]);
 }
 
 #[test]

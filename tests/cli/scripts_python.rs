@@ -42,6 +42,26 @@ fn so_does_debians_for_an_ordinary_user_and_behind_a_wrapper_script() {
 }
 
 #[test]
+#[ignore = "needs Debian's Python"]
+fn a_helper_with_several_callers_is_followed_by_the_costliest() {
+    let dir = Dir::new();
+    let helper = "def helper(n):\n  return sum(range(n))\ndef main():\n";
+    for (calls, has_row) in
+        [("  helper(10**7)\n  helper(9 * 10**7)\n", true), ("  helper(10**7)\n", false)]
+    {
+        dir.write("job.py", format!("{helper}{calls}main()\n"));
+        let summary = dir.ok(&format!("soprof run -- {DEBIAN_PYTHON} job.py")).err;
+        let mut rows = summary.lines().skip_while(|line| !line.contains("job.py:2 helper"));
+        let next = rows.nth(1).unwrap();
+        assert_eq!(
+            [next.contains("from "), next.ends_with("from job.py:5 main")],
+            [has_row; 2],
+            "{summary}"
+        );
+    }
+}
+
+#[test]
 #[ignore = "needs Debian's libpython"]
 fn a_program_that_embeds_python_keeps_its_own_functions() {
     let dir = Dir::with_python(DEBIAN_PYTHON);

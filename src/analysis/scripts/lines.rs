@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use super::is_users_own;
 use crate::analysis::evidence::Location;
 use crate::analysis::source::line_totals::FrameLines;
-use crate::model::{Function, FunctionId, FunctionKind, Line, Samples, ScriptLine};
+use crate::model::{Function, FunctionId, FunctionKind, Line, Samples, ScriptCaller, ScriptLine};
 
 /// A line's samples by the native function that they were in. `None` stands for the interpreter.
 type Beneath = BTreeMap<Option<FunctionId>, u64>;
@@ -23,6 +23,7 @@ pub fn costliest_lines(samples: &Samples<Location>, lines: &mut FrameLines) -> V
         functions.iter().map(|at| is_script(at) && is_users_own(&at.name, at.file.as_deref())),
     );
     let mut by_line = ByLine::new();
+    let mut callers: BTreeMap<Line, BTreeMap<(FunctionId, Line), u64>> = BTreeMap::new();
     for (stack, weight) in samples.by_stack() {
         let shown =
             || samples.stacks.frames(stack).filter_map(|at| Some((at, &functions[ids[at.row]?])));
@@ -33,14 +34,38 @@ pub fn costliest_lines(samples: &Samples<Location>, lines: &mut FrameLines) -> V
         let Some((frame, function)) = placed.or_else(any) else { continue };
         let native = native_function(shown().map(|at| at.1).take_while(|at| !is_script(at)));
         let key = (function.id, lines.chain(frame).last().cloned());
+        let mut further_out =
+            own().skip_while(|at| at.0 != frame).filter(|at| at.1.id != function.id);
+        let caller = further_out
+            .find_map(|(frame, caller)| Some((caller.id, lines.chain(frame).last()?.clone())));
+        // A comprehension or a lambda is called from its own line.
+        if let Some((line, caller)) =
+            key.1.clone().zip(caller).filter(|(line, caller)| *line != caller.1)
+        {
+            *callers.entry(line).or_default().entry(caller).or_default() += weight;
+        }
         *by_line.entry(key).or_default().entry(native).or_default() += weight;
     }
     let line = |((function, line), beneath): (_, Beneath)| {
         let (native, native_samples) = main_part(&beneath, functions);
-        ScriptLine { function, line, samples: beneath.values().sum(), native, native_samples }
+        ScriptLine {
+            function,
+            line,
+            samples: beneath.values().sum(),
+            native,
+            native_samples,
+            caller: None,
+        }
     };
     let mut all = Vec::from_iter(join_shared_lines(by_line).into_iter().map(line));
     all.sort_by_key(|line| Reverse(line.samples));
+    if let Some(costliest) = all.first_mut() {
+        let several =
+            costliest.line.as_ref().and_then(|at| callers.remove(at)).filter(|all| all.len() > 1);
+        let heaviest = several.and_then(|all| all.into_iter().max_by_key(|&(_, samples)| samples));
+        costliest.caller =
+            heaviest.map(|((function, line), samples)| ScriptCaller { function, line, samples });
+    }
     all
 }
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use regex::Regex;
 
-use super::Selected;
 use super::by_stacks::keep_samples;
+use super::{Selected, meanwhile};
 use crate::analysis::evidence::{CallCount, Evidence};
 use crate::english::list;
 use crate::error::{Error, Result};
@@ -92,6 +92,9 @@ pub fn keep_slow_calls(mut selected: Selected, duration: Duration) -> Result<Sel
     if header.is_mostly_waiting(seconds, kept) {
         let sampled_seconds = header.amount(kept as f64);
         findings.add(Finding::WaitingCalls { seconds, sampled_seconds }, Vec::new());
+    }
+    if let Some(finding) = meanwhile::find(&selected.evidence, is_kept) {
+        selected.evidence.findings.add(finding, Vec::new());
     }
     Ok(keep_part(selected, is_kept))
 }

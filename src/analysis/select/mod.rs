@@ -5,6 +5,7 @@ mod by_links;
 mod by_stacks;
 mod by_tasks;
 mod idle;
+mod meanwhile;
 mod selected;
 
 use std::path::Path;

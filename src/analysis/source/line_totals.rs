@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::lines::inline_chain;
+use super::lines::{inline_chain, users_line};
 use crate::analysis::evidence::{CountedSite, Location, Place, add_counts};
 use crate::analysis::{Located, SourceMap};
 use crate::model::{CallSite, Function, FunctionId, Line, LineSamples, Samples};
@@ -62,9 +62,12 @@ impl FrameLines<'_, '_> {
         self.chain(frame).last()
     }
 
-    /// Returns the innermost line, if that is inlined code.
+    /// Returns the innermost line that the user can change, if that is inlined code.
     fn inlined_line(&mut self, frame: Location) -> Option<Line> {
-        self.chain(frame).split_last()?.1.first().cloned()
+        let chain = self.chain(frame);
+        users_line(chain)
+            .filter(|&line| !chain.last().is_some_and(|own| std::ptr::eq(own, line)))
+            .cloned()
     }
 
     /// `None` also for a line in another file than the function's.

@@ -34,20 +34,8 @@ pub fn of_script(page: &Page) -> (String, Vec<Row>) {
     let (profile, width) = (page.profile, page.screen.width);
     let costly = profile.script_lines.iter().filter(|line| is_costly(page, line.samples));
     let lines = Vec::from_iter(costly.take(MAX_SCRIPT_LINES));
-    let label = |line: &&ScriptLine| {
-        let function = profile.functions[line.function].label();
-        let Some((file, number)) = &line.line else { return shorten(&function, width / 4) };
-        let place = format!("{}:{number}", shorten(&printable(base_name(file)), width / 6));
-        // The place says what the language is, and tells the function from others of its name.
-        let name = function.split_once("::").map_or(&*function, |(_, name)| name);
-        let name = name.split_once(" (").map_or(name, |(name, _)| name);
-        let name = name.rsplit_once("<locals>.").map_or(name, |(_, name)| name);
-        match (width / 4).saturating_sub(place.chars().count() + 1) {
-            room @ MIN_NAME.. => format!("{place} {}", shorten(name, room)),
-            _ => place,
-        }
-    };
-    let labels = Vec::from_iter(lines.iter().map(label));
+    let labels =
+        Vec::from_iter(lines.iter().map(|at| script_label(page, at.function, at.line.as_ref())));
     let column = labels.iter().map(|label| label.chars().count()).fold(HEADING.len(), usize::max);
     // An import has no native frames, so it cannot tell what a line has called.
     let has_native_frames = !profile.objects.is_empty();
@@ -74,7 +62,26 @@ pub fn of_script(page: &Page) -> (String, Vec<Row>) {
     } else {
         HEADING.into()
     };
-    (heading, lines.into_iter().zip(labels).map(row).collect())
+    let caller = lines.first().and_then(|line| line.caller.as_ref()).map(|caller| Row {
+        lead: format!("  from {}", script_label(page, caller.function, Some(&caller.line))),
+        ..figures(page, caller.samples)
+    });
+    let mut rows = lines.into_iter().zip(labels).map(row);
+    (heading, rows.next().into_iter().chain(caller).chain(rows).collect())
+}
+
+fn script_label(page: &Page, function: FunctionId, line: Option<&Line>) -> String {
+    let (function, width) = (page.profile.functions[function].label(), page.screen.width);
+    let Some((file, number)) = line else { return shorten(&function, width / 4) };
+    let place = format!("{}:{number}", shorten(&printable(base_name(file)), width / 6));
+    // The place says what the language is, and tells the function from others of its name.
+    let name = function.split_once("::").map_or(&*function, |(_, name)| name);
+    let name = name.split_once(" (").map_or(name, |(name, _)| name);
+    let name = name.rsplit_once("<locals>.").map_or(name, |(_, name)| name);
+    match (width / 4).saturating_sub(place.chars().count() + 1) {
+        room @ MIN_NAME.. => format!("{place} {}", shorten(name, room)),
+        _ => place,
+    }
 }
 
 /// The next column has the library, with which an unnamed function's label starts.

@@ -147,6 +147,11 @@ fn facts(page: &Page) -> Vec<String> {
         let what = if profile.is_of_instructions() { "Totals" } else { "Times" };
         first += &format!(" {what} with ~ are estimated from call counts.");
     }
+    if profile.source == Source::LdProfile
+        && profile.hottest_function().is_some_and(|at| at.calls.is_none())
+    {
+        first += " ld.so counts only calls through the PLT; `soprof run` counts all.";
+    }
     page.screen
         .scope
         .clone()
@@ -352,11 +357,17 @@ fn during_slowest_call(page: &Page) -> Option<String> {
     let profile = page.profile;
     let calls = profile.timed_functions().into_iter().filter_map(|(_, at)| at.slowest.first());
     let call = calls.max_by(|a, b| a.seconds.total_cmp(&b.seconds))?;
+    let of_program = profile.shown_samples().saturating_sub(profile.figures.overhead);
     let (start, end) = (call.start_seconds, call.start_seconds + call.seconds);
     (profile.omitted_samples > 0
-        && profile.figures.waiting > profile.shown_samples() / 2
+        && profile.figures.waiting > of_program / 2
         && !profile.is_from_report)
-        .then(|| format!("soprof --time {start:.3}..{end:.3}{}", printable(&page.screen.paths)))
+        .then(|| {
+            format!(
+                "soprof --format tree --time {start:.3}..{end:.3}{}",
+                printable(&page.screen.paths)
+            )
+        })
 }
 
 /// A short and readable one, as a word for the shell.

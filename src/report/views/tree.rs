@@ -29,6 +29,8 @@ struct Node {
     is_generated: bool,
     /// Whether it is a timed function or lies below one, where each frame may be why a call was slow.
     is_timed: bool,
+    /// Whether it is the user's function from which time goes to another library, such as a wait.
+    calls_out: bool,
     /// Most samples first.
     children: Vec<usize>,
 }
@@ -45,6 +47,7 @@ fn build(profile: &Profile, paths: Vec<CallPath>) -> Vec<Node> {
         is_recursive: false,
         is_generated: is_generated(step),
         is_timed: step.function().is_some_and(|id| profile.functions[id].latency.is_some()),
+        calls_out: step.function().is_some_and(|id| profile.functions[id].moved_samples > 0),
         children: Vec::new(),
     };
     let mut nodes = vec![node(Step::Deeper)];
@@ -186,13 +189,14 @@ fn entries(nodes: &[Node], parent: usize, indent: Option<&str>) -> Vec<(Entry, S
 }
 
 /// Returns `first` and its chain of callees that keep nearly all of its time. The chain ends at a
-/// script frame or a timed function.
+/// script frame, a timed function or a call out of the library.
 fn pass_through_chain(nodes: &[Node], first: usize) -> Vec<usize> {
     let least = PASSED_SHARE * nodes[first].total as f64;
     let next = |&at: &usize| {
         let child = *nodes[at].children.first()?;
         (nodes[child].total as f64 >= least
-            && (at == first || !(nodes[at].is_generated || nodes[at].is_timed)))
+            && (at == first
+                || !(nodes[at].is_generated || nodes[at].is_timed || nodes[at].calls_out)))
             .then_some(child)
     };
     std::iter::successors(Some(first), next).collect()

@@ -224,7 +224,7 @@ fn properties(recording: &Recording) -> Recording {
         counts: Vec::new(),
         exact_counts: None,
         timings: recording.timings.as_ref().map(|all| Timings {
-            method: all.method,
+            method: TimingMethod { patching_seconds: None, ..all.method },
             functions: Vec::new(),
             failures: Vec::new(),
         }),

@@ -265,6 +265,9 @@ fn append(mut sum: Evidence, part: Evidence, path: &Path) -> Result<Evidence> {
     if let Some(more) = more.startup {
         header.startup.get_or_insert_default().add(more);
     }
+    if let Some((ours, more)) = header.timing.as_mut().zip(more.timing) {
+        ours.add(more);
+    }
     header.sampler = header.sampler.filter(|&ours| Some(ours) == more.sampler);
     if header.command != more.command {
         header.command = None;

@@ -83,8 +83,18 @@ impl TryFrom<String> for Argument {
 pub struct TimingMethod {
     /// What the probes add to each call. A duration includes about half of that.
     pub probe_seconds: Option<f64>,
+    /// How long threads waited while the targets of tail calls were patched.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub patching_seconds: Option<f64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub by: Option<Argument>,
+}
+
+impl TimingMethod {
+    pub fn add(&mut self, other: Self) {
+        let both = [self.patching_seconds, other.patching_seconds];
+        self.patching_seconds = both.into_iter().flatten().reduce(|sum, more| sum + more);
+    }
 }
 
 /// All that a recording knows of its timed calls. `P` is how a function's entry is given.
@@ -320,6 +330,7 @@ impl Timings {
                 None => self.functions.push(TimedFunction { entry, latency }),
             }
         }
+        self.method.add(other.method);
         self.failures.extend(other.failures);
         self.failures.sort();
         self.failures.dedup();

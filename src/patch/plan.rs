@@ -9,7 +9,7 @@ use super::code::{Code, Edit};
 use super::counters::{COUNTERS_END, Counters};
 use super::machines::backend;
 use super::survey::{self, Role, Survey};
-use crate::elf::{Architecture, Binary};
+use crate::elf::{Architecture, Binary, Relocation};
 use crate::model::{Copies, Moved, Skip};
 
 /// A displacement to data has 32 bits, and must reach from the stubs to all of the object.
@@ -31,6 +31,8 @@ pub struct Plan {
     pub counts_instructions: bool,
     /// The functions are in the order of their addresses.
     pub functions: Vec<Function>,
+    /// The GOT slots through which functions with timing probes tail-call other objects.
+    pub tail_imports: Vec<Relocation>,
 }
 
 pub struct Function {
@@ -100,6 +102,10 @@ impl Plan {
         } else if (span.end - span.start).saturating_add(code.here().into()) > backend.reach() {
             return Err("it has more code than a branch can span");
         }
+        let probed = (0..outcomes.len()).filter(|&index| outcomes[index].has_timing_probes);
+        let mut tail_imports = Vec::from_iter(probed.flat_map(|index| survey.tail_imports(index)));
+        tail_imports.sort_by_key(|at| at.slot);
+        tail_imports.dedup_by_key(|at| at.slot);
         let functions = survey.functions.iter().zip(outcomes);
         Ok(Self {
             backend,
@@ -115,6 +121,7 @@ impl Plan {
             functions: functions
                 .map(|(surveyed, outcome)| Function::new(surveyed, outcome))
                 .collect(),
+            tail_imports,
         })
     }
 
@@ -191,6 +198,7 @@ impl Plan {
             counts_calls: true,
             counts_instructions: false,
             functions,
+            tail_imports: Vec::new(),
         }
     }
 }

@@ -66,6 +66,32 @@ fn no_call_is_moved_where_the_program_may_get_a_shadow_stack() {
     }
 }
 
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn a_plan_lists_the_imports_that_a_timed_call_can_end_in() {
+    const SOURCE: &str = "void called(void), far(void), elsewhere(void); int early(void);
+        __attribute__((noinline)) static int near(void) { called(); return early(); }
+        void timed(int n) { if (n) near(); else far(); }
+        void untimed(void) { elsewhere(); }";
+    let folder = tempfile::tempdir().unwrap();
+    let (source, library) = (folder.path().join("x.c"), folder.path().join("libx.so"));
+    std::fs::write(&source, SOURCE).unwrap();
+    for linkage in ["-fplt", "-fno-plt"] {
+        let mut cc = std::process::Command::new("cc");
+        cc.args(["-O2", "-fPIC", "-shared", linkage, "-o"]).args([&library, &source]);
+        assert!(cc.status().unwrap().success());
+        let content = std::fs::read(&library).unwrap();
+        let dynamic = crate::elf::ElfFile::parse(&content).unwrap().dynamic;
+        let (_, entry) = dynamic.exports().find(|at| at.0 == b"timed").unwrap();
+        let timing = super::Timing { timed: vec![(entry, 0)], ..Default::default() };
+        let plan = plan_for(&library, Options { timing: Some(&timing), ..Options::default() });
+        let mut names =
+            Vec::from_iter(plan.tail_imports.iter().flat_map(|at| dynamic.name(at.symbol)));
+        names.sort_unstable();
+        assert_eq!(names, [&b"early"[..], b"far"], "{linkage}");
+    }
+}
+
 /// A thread that stood at any other would run its signal handler inside the stubs.
 #[test]
 fn each_instruction_of_an_aarch64_probe_can_be_interpreted() {

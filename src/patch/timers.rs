@@ -25,13 +25,15 @@ pub mod header {
     /// The target of a tail call that the thread waits to hear about, and an address in the stubs that ask.
     pub const ASKED_TARGET: u32 = START + 24;
     pub const ASKING_STUBS: u32 = START + 32;
+    /// The ticks for which it has waited so.
+    pub const WAITED: u32 = START + 40;
     /// soprof sets the words from here on. The upper 16 bits of this one tell the thread from others,
     /// and the rest its process.
-    pub const MARK: u32 = START + 40;
-    pub const STACK_START: u32 = START + 48;
-    pub const STACK_END: u32 = START + 56;
+    pub const MARK: u32 = START + 48;
+    pub const STACK_START: u32 = START + 56;
+    pub const STACK_END: u32 = START + 64;
     /// A call is logged if it takes at least this many ticks.
-    pub const SLOW_TICKS: u32 = START + 64;
+    pub const SLOW_TICKS: u32 = START + 72;
 }
 
 /// The offsets of a call's fields, on the shadow stack and among the slowest.

@@ -5,9 +5,9 @@
 
 use rustc_hash::FxHashMap;
 
-use super::branch::Kind;
+use super::branch::{Branch, Kind};
 use super::survey::Survey;
-use crate::elf::Target;
+use crate::elf::{Relocation, Target};
 use crate::model::Argument;
 
 /// A web of tail calls is followed ahead of time only up to this size.
@@ -54,18 +54,31 @@ impl Survey<'_, '_> {
         probed
     }
 
+    /// Returns the GOT slots through which the function at `index` may tail-call another object.
+    pub fn tail_imports(&self, index: usize) -> impl Iterator<Item = Relocation> {
+        let slots = self.jumps(index).filter_map(|jump| self.slot_of(jump));
+        slots.filter(|slot| slot.symbol != 0 && slot.target.is_none())
+    }
+
+    fn jumps(&self, index: usize) -> impl Iterator<Item = &Branch> {
+        let branches = &self.branches[self.functions[index].branches.clone()];
+        branches.iter().filter(|at| at.kind != Kind::Call)
+    }
+
+    fn slot_of(&self, jump: &Branch) -> Option<Relocation> {
+        match jump.to {
+            Target::Direct(target) => self.plt.get(&target).copied(),
+            Target::Slot(slot) => self.slots.get(&slot).copied(),
+            Target::Computed => None,
+        }
+    }
+
     /// Returns the functions and fragments in which a call to `index` may go on.
     fn successors(&self, index: usize) -> impl Iterator<Item = usize> {
         let function = &self.functions[index];
-        let jumps =
-            self.branches[function.branches.clone()].iter().filter(|at| at.kind != Kind::Call);
-        let targets = jumps.filter_map(|jump| match jump.to {
-            Target::Direct(target) => {
-                self.plt.get(&target).map_or(Some(target), |slot| slot.target)
-            }
-            Target::Slot(slot) => self.slots.get(&slot)?.target,
-            Target::Computed => None,
-        });
+        let targets = self
+            .jumps(index)
+            .filter_map(|jump| self.slot_of(jump).map_or(jump.direct_target(), |slot| slot.target));
         let next = function.falls_through.then_some(function.range.end);
         let fragments =
             (0..self.functions.len()).filter(move |&at| self.functions[at].owner == Some(index));

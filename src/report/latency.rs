@@ -63,8 +63,15 @@ pub fn about_calls(latency: &Latency) -> String {
 
 pub fn about_probes(method: TimingMethod) -> Option<String> {
     let cost = method.probe_seconds? * 1e9;
+    let patching = method.patching_seconds.map_or(String::new(), |seconds| {
+        format!(
+            " Threads waited {} in all while the targets of tail calls were patched. Their own calls \
+             exclude that, but a call that waited for one of them does not.",
+            duration(seconds)
+        )
+    });
     Some(format!(
-        "Timing adds about {cost:.0} ns to a call, and a duration includes about half of that."
+        "Timing adds about {cost:.0} ns to a call, and a duration includes about half of that.{patching}"
     ))
 }
 

@@ -48,6 +48,16 @@ fn a_call_that_ends_by_a_tail_call_is_timed_to_its_end() {
 }
 
 #[test]
+fn a_wait_for_the_patching_of_a_tail_call_is_reported() {
+    let dir = Dir::with_timed_calls();
+    for (name, waits) in [("by_libc", true), ("by_jump", false)] {
+        dir.time(&format!("--latency ^{name}$"), "tails");
+        let view = dir.sh("soprof --format latency");
+        assert_eq!(view.contains("Threads waited "), waits, "{view}");
+    }
+}
+
+#[test]
 fn recursion_threads_forks_and_signals_lose_no_call() {
     let dir = Dir::with_timed_calls();
     for (scene, calls) in

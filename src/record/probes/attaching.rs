@@ -52,6 +52,7 @@ impl Counting<'_> {
         {
             return Err(error);
         }
+        self.plan_tail_calls(&process, tid);
         for Loaded { code, module, state } in &process.loaded {
             self.modules.loader(*module, self.kernel, tid, code);
             if let State::Wanted = state {

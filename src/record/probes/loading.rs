@@ -135,6 +135,12 @@ impl Counting<'_> {
             Ok((tid, layout)) => {
                 self.note_closed(process, pid, tid, &layout);
                 self.take_in(process, pid, tid, &layout);
+                let is_new = |at: &Loaded| {
+                    matches!(at.state, State::Wanted) && self.modules.has_timers(at.module)
+                };
+                if process.linking == Linking::Begun || process.loaded.iter().any(is_new) {
+                    self.plan_tail_calls(process, tid);
+                }
             }
             Err(error) => self.doubts.fail("a process", &error),
         }

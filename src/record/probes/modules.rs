@@ -201,15 +201,12 @@ impl Modules {
         Ok(())
     }
 
-    /// Makes the file's plan one with timing probes at `address`. Returns false if it has no such plan.
-    pub fn follow(
-        &mut self,
-        id: ModuleId,
-        address: u64,
-        kernel: &dyn Kernel,
-        tid: Tid,
-        code: &MappedCode,
-    ) -> bool {
+    pub fn has_timers(&self, id: ModuleId) -> bool {
+        self.all[id as usize].timing.as_ref().is_some_and(|timing| !timing.timed.is_empty())
+    }
+
+    /// Asks that the file's next plan have timing probes at `address`.
+    pub fn follow(&mut self, id: ModuleId, address: u64) {
         let (module, settings) = (&mut self.all[id as usize], self.settings.unwrap_or_default());
         let has_probes = |counted: &Rc<Counted>| counted.plan.has_timing_probes(address);
         let timing = module.timing.get_or_insert_with(|| Timing { settings, ..Timing::default() });
@@ -219,7 +216,6 @@ impl Modules {
             timing.followed.push(address);
             module.counted = None;
         }
-        self.plan(id, kernel, tid, code).as_ref().is_ok_and(has_probes)
     }
 
     /// Whether the file is to have probes. If the user has named no library, calls are counted in each

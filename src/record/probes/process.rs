@@ -206,6 +206,10 @@ impl Process {
         self.loaded[..self.loaded.partition_point(|at| at.code.addresses.start <= address)].last()
     }
 
+    pub fn loaded_at(&self, address: u64) -> Option<&Loaded> {
+        self.loaded_before(address).filter(|at| at.code.addresses.contains(&address))
+    }
+
     /// Returns the place of a return address or of a function's entry.
     pub fn place(&self, address: u64) -> FilePlace {
         let Loaded { code, module, .. } = self.loaded_before(address)?;

@@ -62,6 +62,7 @@ impl Writer {
         self.read_clock()?;
         let a = &mut self.a;
         a.sub(rax, local(SPARE))?;
+        a.add(of_thread(header::WAITED), rax)?;
         a.mov(ecx, esi)?;
         a.set_label(&mut delay)?;
         a.add(qword_ptr(rcx + (header::START + call::START)).gs(), rax)?;

@@ -104,7 +104,12 @@ impl Timers {
             "Slow calls came faster than they were read, so --slower-than misses some samples."
                 .into()
         }));
-        let method = TimingMethod { probe_seconds: self.probe_seconds, by: self.settings.by };
+        let method = TimingMethod {
+            probe_seconds: self.probe_seconds,
+            patching_seconds: (totals.waited > 0)
+                .then_some(totals.waited as f64 * seconds_per_tick),
+            by: self.settings.by,
+        };
         Timings { method, functions: timed.collect(), failures }
     }
 }

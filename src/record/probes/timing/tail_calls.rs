@@ -1,10 +1,11 @@
 //! A timed call can end in any function that it jumps to, through a PLT or a pointer. A probe that meets a
 //! new target waits, while soprof puts probes there too and adds it to the list that the probe searches.
 
+use std::collections::BTreeSet;
 use std::io;
 
 use super::threads::SlotFile;
-use crate::elf::Binary;
+use crate::elf::{Binary, Relocation};
 use crate::patch::timers::{MAX_TARGETS, header};
 use crate::record::kernel::Tid;
 use crate::record::objects::with_binary;
@@ -46,14 +47,11 @@ impl Counting<'_> {
             return;
         }
         let Ok((tid, _)) = self.read_changes(tracer, process, pid) else { return };
-        let mut outdated = Vec::new();
         for question in &mut questions {
             question.callee =
                 self.past_plt(process, tid, question.target).unwrap_or(question.target);
-            outdated.extend(self.follow(process, tid, question.callee));
         }
-        outdated.sort_unstable();
-        outdated.dedup();
+        let outdated = self.follow(process, tid, questions.iter().map(|at| at.callee).collect());
         let learn = |this: &Self, process: &mut Process| {
             for Question { target, stubs, callee, .. } in &questions {
                 if let Some(asking) =
@@ -77,40 +75,84 @@ impl Counting<'_> {
         }
     }
 
-    /// Plans probes for the function at `callee`. Returns the index of its mapping if that lacks them.
-    fn follow(&mut self, process: &Process, tid: Tid, callee: u64) -> Option<usize> {
-        let index =
-            process.loaded.iter().position(|loaded| loaded.code.addresses.contains(&callee))?;
-        let Loaded { code, module, state } = &process.loaded[index];
-        let offset = code.offset + (callee - code.addresses.start);
-        let address =
-            with_binary(self.kernel, tid, code, |binary| binary.file.address_of_offset(offset))??;
-        let has_probes =
-            matches!(state, State::Counted(at) if at.counted.plan.has_timing_probes(address));
-        (!has_probes && self.modules.follow(*module, address, self.kernel, tid, code))
-            .then_some(index)
+    /// Makes the plans for the imports that timed functions tail-call. Planning the C library takes many
+    /// milliseconds, and a thread that waits for it may hold a lock, as on its way to `pthread_mutex_unlock`.
+    pub fn plan_tail_calls(&mut self, process: &Process, tid: Tid) {
+        let mut callees = Vec::new();
+        for Loaded { code, module, .. } in &process.loaded {
+            let plan = self
+                .modules
+                .has_timers(*module)
+                .then(|| self.modules.plan(*module, self.kernel, tid, code));
+            let Some(Ok(counted)) = plan else { continue };
+            let resolve = |binary: &Binary| {
+                let bias = counted.segments.bias(code)?;
+                let imports = counted.plan.tail_imports.iter();
+                callees.extend(
+                    imports.filter_map(|&at| self.past_slot(process, tid, (binary, bias), at)),
+                );
+                Some(())
+            };
+            with_binary(self.kernel, tid, code, resolve);
+        }
+        self.follow(process, tid, callees);
     }
 
-    /// If `target` is in a PLT, returns where that leads. Until ld.so has bound the slot, the name must
-    /// tell. A wrong guess leaves one call untimed.
+    /// Plans probes for the functions at `callees`. Returns the indices of the mappings that lack them.
+    fn follow(&mut self, process: &Process, tid: Tid, callees: Vec<u64>) -> Vec<usize> {
+        let unprobed = |callee: u64| {
+            let index = process.loaded.iter().position(|at| at.code.addresses.contains(&callee))?;
+            let Loaded { code, state, .. } = &process.loaded[index];
+            let offset = code.offset + (callee - code.addresses.start);
+            let address =
+                with_binary(self.kernel, tid, code, |at| at.file.address_of_offset(offset))??;
+            let has_probes =
+                matches!(state, State::Counted(at) if at.counted.plan.has_timing_probes(address));
+            (!has_probes).then_some((index, address))
+        };
+        let mut wanted = Vec::from_iter(callees.into_iter().filter_map(unprobed));
+        for &(index, address) in &wanted {
+            self.modules.follow(process.loaded[index].module, address);
+        }
+        wanted.retain(|&(index, address)| {
+            let Loaded { code, module, .. } = &process.loaded[index];
+            let plan = self.modules.plan(*module, self.kernel, tid, code);
+            plan.is_ok_and(|at| at.plan.has_timing_probes(address))
+        });
+        Vec::from_iter(BTreeSet::from_iter(wanted.into_iter().map(|(index, _)| index)))
+    }
+
+    /// If `target` is in a PLT, returns where that leads.
     fn past_plt(&self, process: &Process, tid: Tid, target: u64) -> Option<u64> {
-        let Loaded { code, .. } =
-            process.loaded_before(target).filter(|at| at.code.addresses.contains(&target))?;
-        let (bound, name) = with_binary(self.kernel, tid, code, |binary| {
+        let Loaded { code, .. } = process.loaded_at(target)?;
+        with_binary(self.kernel, tid, code, |binary| {
             let address =
                 binary.file.address_of_offset(code.offset + (target - code.addresses.start))?;
             let code_map = binary.code_map();
             code_map.is_in_stub(address).then_some(())?;
-            let (stub, bias) =
-                (code_map.stub(code_map.at(address)?)?, target.wrapping_sub(address));
-            let bound = self.kernel.read_word(tid, stub.relocation.slot.wrapping_add(bias));
-            let name = binary.file.dynamic.name(stub.relocation.symbol).map(<[u8]>::to_vec);
-            Some((bound.filter(|at| !code_map.is_in_stub(at.wrapping_sub(bias))), name))
-        })??;
+            let slot = code_map.stub(code_map.at(address)?)?.relocation;
+            self.past_slot(process, tid, (binary, target.wrapping_sub(address)), slot)
+        })?
+    }
+
+    /// Returns where a GOT slot of `binary` leads. Until ld.so has bound it, the name must tell. A wrong
+    /// guess leaves one call untimed.
+    fn past_slot(
+        &self,
+        process: &Process,
+        tid: Tid,
+        (binary, bias): (&Binary, u64),
+        Relocation { slot, symbol, .. }: Relocation,
+    ) -> Option<u64> {
+        let is_bound = |&word: &u64| {
+            process.loaded_at(word).is_some()
+                && !binary.code_map().is_in_stub(word.wrapping_sub(bias))
+        };
+        let bound = self.kernel.read_word(tid, slot.wrapping_add(bias)).filter(is_bound);
+        let name = binary.file.dynamic.name(symbol);
         let definition = |Loaded { code, .. }: &Loaded| {
             let find = |binary: &Binary| {
-                let (_, address) =
-                    binary.file.dynamic.exports().find(|at| Some(at.0) == name.as_deref())?;
+                let (_, address) = binary.file.dynamic.exports().find(|at| Some(at.0) == name)?;
                 let first = binary.file.address_of_offset(code.offset)?;
                 Some(code.addresses.start.wrapping_add(address.wrapping_sub(first)))
             };

@@ -4,13 +4,17 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
+use super::threads::SlotFile;
 use crate::model::{Bucket, Frame, Group, Latency, bucket_of, bucket_range};
-use crate::patch::timers::{NEGATIVE_GROUP, TIMERS, UNREADABLE_GROUP, timer};
+use crate::patch::timers::{NEGATIVE_GROUP, TIMERS, UNREADABLE_GROUP, header, timer};
 use crate::record::probes::process::Process;
 
-/// The key is the number of the timer.
 #[derive(Clone, Default)]
-pub struct Totals(FxHashMap<u32, Total>);
+pub struct Totals {
+    by_timer: FxHashMap<u32, Total>,
+    /// The ticks for which probes have waited for soprof.
+    pub waited: u64,
+}
 
 /// All durations are in ticks.
 #[derive(Clone, Default)]
@@ -27,11 +31,15 @@ struct Total {
 impl Totals {
     pub fn add_process(&mut self, process: &Process, timers: usize) {
         let Some(counters) = &process.counters else { return };
+        for slot in &counters.slots {
+            let waited = SlotFile(&*counters.arena.borrow().file, slot.offset).word(header::WAITED);
+            self.waited = self.waited.saturating_add(waited);
+        }
         for (slot, number) in
             counters.slots.iter().flat_map(|slot| (0..timers as u32).map(move |at| (slot, at)))
         {
             let (start, total) =
-                (TIMERS + number * timer::BYTES, self.0.entry(number).or_default());
+                (TIMERS + number * timer::BYTES, self.by_timer.entry(number).or_default());
             let mut add = |first: u64, words: &[u64]| {
                 let offsets = (first as u32..).step_by(8);
                 offsets
@@ -48,13 +56,13 @@ impl Totals {
     }
 
     pub fn expect_repeat(&mut self, timer: u32) {
-        self.0.entry(timer).or_default().repeated += 1;
+        self.by_timer.entry(timer).or_default().repeated += 1;
     }
 
     /// The calls that are running count as untimed, and the maximum is only the minimum. The slowest
     /// calls put both right.
     pub fn latency(&self, timer: u32, seconds_per_tick: f64) -> Latency<Frame> {
-        let Some(total) = self.0.get(&timer) else { return Latency::default() };
+        let Some(total) = self.by_timer.get(&timer) else { return Latency::default() };
         let seconds = |ticks: u64| ticks as f64 * seconds_per_tick;
         let middle = |bucket| {
             let range = bucket_range(bucket);

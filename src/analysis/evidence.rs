@@ -7,7 +7,7 @@ use crate::elf::{Binary, Instruction};
 use crate::model::{
     Bin, Call, Clock, Doubt, Finding, FunctionId, FunctionKind, Inclusive, InstructionTotals,
     Latency, LineCount, LineSamples, Object, ProcessTotal, Sampler, Samples, Source, Spread,
-    StartupTotals, Task, ThreadTotal, TimingMethod, Unit,
+    StartupTotals, Task, ThreadTotal, TimingMethod, Unit, is_standard_code,
 };
 
 pub struct Evidence {
@@ -56,6 +56,15 @@ pub struct CallGraph {
 }
 
 impl Evidence {
+    /// Returns [`is_standard_code`] by row.
+    pub fn standard_rows(&self) -> Vec<bool> {
+        let is_standard = |row: &Row| {
+            let object = row.object.map(|at| &self.header.objects[at]);
+            is_standard_code(row.kind, object, row.symbol.as_deref())
+        };
+        self.rows.iter().map(is_standard).collect()
+    }
+
     pub fn ids(&self) -> impl DoubleEndedIterator<Item = FunctionId> + use<> {
         (0..self.rows.len()).map(FunctionId::new)
     }

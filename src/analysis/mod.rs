@@ -28,7 +28,6 @@ mod select;
 mod source;
 mod spinning;
 mod stacks;
-mod standard_code;
 mod symbolize;
 #[cfg(test)]
 mod tests;
@@ -43,7 +42,6 @@ pub use matching::{matching, no_function};
 pub use merge::Merger;
 pub use options::{Detail, Lines, Listings, Names, Narrowing, Options, SourceMap};
 pub use same_build::{check_range, fits_mapping, fits_return_addresses};
-pub use standard_code::is_standard_library;
 
 use crate::error::Result;
 use crate::model::{Profile, Recording};

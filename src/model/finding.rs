@@ -241,6 +241,8 @@ pub enum Finding {
     /// What another thread did for this part of the time in which slow calls waited, and seldom otherwise.
     Meanwhile {
         percent: f64,
+        /// Whether `percent` is of the waits for locks alone.
+        is_for_lock: bool,
         tid: u32,
         /// The outermost function comes first.
         path: Vec<String>,

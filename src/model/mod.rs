@@ -19,6 +19,7 @@ mod profile;
 mod recording;
 mod runtime;
 mod samples;
+mod standard_code;
 mod startup;
 mod timeline;
 
@@ -58,5 +59,8 @@ pub use recording::{
 };
 pub use runtime::Runtime;
 pub use samples::{Sample, SampleKey, Samples, StackId, StackTree, State};
+pub use standard_code::{
+    is_standard_code, is_standard_header, is_standard_library, is_standard_template,
+};
 pub use startup::{Constructor, ObjectStartup, Startup, StartupTotals, constructor_depth};
 pub use timeline::{Moment, Timeline};

@@ -59,6 +59,11 @@ fn a_call_that_waits_for_a_lock_leads_to_the_thread_that_holds_it() {
     let next = slow.lines().find(|line| line.ends_with("all threads meanwhile")).unwrap();
     has(&dir.sh(next), &["hold", "handle"]);
     has(report.note("meanwhile"), &["was in hold > usleep,"]);
+
+    // Now the holder's call is among the slow ones.
+    dir.sh("soprof run --latency '^(handle|hold)$' --wall ./a.out");
+    let report = dir.report("--slower-than 50ms");
+    has(report.note("meanwhile"), &["waited for a lock,", "was in hold > usleep,"]);
 }
 
 #[test]

@@ -111,6 +111,27 @@ fn a_constructor_that_waits_gets_a_note_and_one_that_works_its_path_even_after_a
 }
 
 #[test]
+fn each_slow_constructor_gets_a_path_that_ends_where_the_standard_library_begins() {
+    let dir = Dir::new();
+    dir.cc(
+        "#include <regex.h>
+        APART void compile_rules(void) {
+          for (long end = clock() + CLOCKS_PER_SEC / 2; clock() < end;) {
+            regex_t rule; regcomp(&rule, \"(a|bc){1,90}[0-9]+\", REG_EXTENDED); regfree(&rule); } }
+        __attribute__((constructor)) void rules(void) { compile_rules(); __asm__ volatile(\"\"); }
+        __attribute__((constructor)) void dial(void) { usleep(300000); __asm__ volatile(\"\"); }",
+        "-include time.h -fPIC -shared -o libx.so",
+    );
+    dir.cc("int main() {}", &format!("{LINK} -lx"));
+    let screen = |options: &str| {
+        dir.sh(&format!("soprof run --startup {options} ./a.out; soprof --format startup"))
+    };
+    let working = "\n  rules > compile_rules > regcomp\n";
+    has(&screen(""), &[working, "Note (waiting-constructors)"]);
+    has(&screen("--wall"), &[working, "Next hottest (", "\n  dial > usleep > <waiting>\n"]);
+}
+
+#[test]
 fn the_numbers_of_relocations_are_readelfs() {
     let dir = Dir::with_demo();
     for (variable, kinds) in [("", "GLOB_DAT|_64 "), ("LD_BIND_NOW=1", "GLOB_DAT|_64 |JUMP_SLO")] {

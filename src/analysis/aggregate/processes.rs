@@ -3,7 +3,6 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::analysis::evidence::Evidence;
-use crate::analysis::standard_code::standard_rows;
 use crate::model::{FunctionId, ProcessTotal, Spread, Task};
 
 /// The names of the programs that start the ranks of a job start so.
@@ -39,7 +38,7 @@ pub fn spread(evidence: &Evidence, is_shown: &[bool], is_by_thread: bool) -> ByP
             *process.own.entry(location.row).or_default() += sample.weight;
         }
     }
-    let (mut on_stack, is_standard) = (FxHashSet::default(), standard_rows(evidence));
+    let (mut on_stack, is_standard) = (FxHashSet::default(), evidence.standard_rows());
     for sample in evidence.samples.list.iter().filter(|_| evidence.has_stacks) {
         let rows = || evidence.samples.stacks.frames(sample.stack).map(|frame| frame.row);
         let process = &mut processes[process_of_task[sample.task as usize]];

@@ -6,12 +6,14 @@ use crate::analysis::Located;
 use crate::analysis::evidence::Evidence;
 use crate::elf::is_system_path;
 use crate::model::{
-    Finding, ObjectStartup, Recording, Saving, StackId, Startup, constructor_depth,
+    Clock, Finding, ObjectStartup, Recording, Saving, StackId, Startup, constructor_depth,
 };
 use crate::paths::file_name;
 
 const MIN_PART: f64 = 0.05;
 const MIN_WAITING_PART: f64 = 0.25;
+/// Fewer missing samples can be chance.
+const MIN_WAITING_SAMPLES: f64 = 10.0;
 const MIN_SECONDS: f64 = 0.0003;
 /// Looking a symbol up takes at least as long as this many relative relocations.
 const RELATIVE_PER_LOOKUP: u64 = 10;
@@ -77,9 +79,9 @@ pub fn waiting_constructors(evidence: &Evidence) -> Option<Finding> {
     let sampled: u64 =
         samples.by_stack().into_iter().filter(is_in_constructor).map(|(_, weight)| weight).sum();
     let sampled_seconds = header.amount(sampled as f64);
-    (header.is_mostly_waiting(seconds, sampled)
-        && seconds - sampled_seconds >= MIN_WAITING_PART * all.seconds())
-    .then_some(Finding::WaitingConstructors { seconds, sampled_seconds })
+    let least = header.amount(MIN_WAITING_SAMPLES).max(MIN_WAITING_PART * all.seconds());
+    (header.clock == Clock::Cpu && seconds - sampled_seconds >= least)
+        .then_some(Finding::WaitingConstructors { seconds, sampled_seconds })
 }
 
 /// Returns the number of relocations against the object's own symbols, and its relocation time, if

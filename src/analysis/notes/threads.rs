@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use crate::analysis::evidence::{Evidence, Location, Place};
-use crate::analysis::standard_code::{is_standard_header, standard_rows};
 use crate::analysis::{Located, Names, display};
 use crate::elf::SourceFrame;
 use crate::english::percent;
 use crate::model::{
     Bin, Finding, FunctionId, FunctionKind, Imbalance, Runtime, Sample, State, UsersLine,
+    is_standard_header,
 };
 use crate::paths::base_name;
 
@@ -96,7 +96,7 @@ fn hottest_line(
     function: FunctionId,
 ) -> Option<UsersLine> {
     let dwarf = evidence.rows[function].binary(objects)?.dwarf()?;
-    let is_standard = standard_rows(evidence);
+    let is_standard = evidence.standard_rows();
     let mut by_address: BTreeMap<u64, u64> = BTreeMap::new();
     for sample in evidence.samples.list.iter().filter(|sample| sample.task == task) {
         let frame = working_frame(evidence, &is_standard, sample).filter(|at| at.row == function);
@@ -151,7 +151,7 @@ fn teams(evidence: &Evidence) -> BTreeMap<(&str, Option<u32>), Team> {
     }
     let is_in_runtime =
         |row: FunctionId| evidence.rows[row].object.is_some_and(|object| is_runtime[object]);
-    let is_standard = standard_rows(evidence);
+    let is_standard = evidence.standard_rows();
     let mut presence: BTreeMap<u32, u64> = BTreeMap::new();
     for sample in &evidence.samples.list {
         let rows = || evidence.samples.stacks.frames(sample.stack).map(|frame| frame.row);

@@ -242,14 +242,15 @@ fn message(finding: &Finding) -> String {
             "These calls took {seconds:.2} s, of which {sampled_seconds:.2} s were sampled on a CPU. \
              To see what they waited for, record with --wall too."
         ),
-        Meanwhile { percent, tid, path } => format!(
-            "For {percent:.0}% of the time that these calls waited, another thread ({tid}) was in {}, \
+        Meanwhile { percent, is_for_lock, tid, path } => format!(
+            "For {percent:.0}% of the time that these calls waited{}, another thread ({tid}) was in {}, \
              where it seldom is otherwise. It may hold what they wait for.",
+            if *is_for_lock { " for a lock" } else { "" },
             path.join(" > ")
         ),
         WaitingConstructors { seconds, sampled_seconds } => format!(
             "Constructors took {seconds:.2} s, of which {sampled_seconds:.2} s were sampled on a CPU. \
-             To see what they waited for, record with --wall too."
+             To see the rest, such as waiting, record with --wall too."
         ),
         FrequentWakeups { microseconds } => format!(
             "Threads ran for only about {microseconds} us between waits. Where the portable sampler \

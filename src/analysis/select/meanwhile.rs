@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::analysis::evidence::{Evidence, Location, Place};
-use crate::analysis::standard_code::standard_rows;
+use crate::analysis::evidence::{Evidence, Location, Place, Row};
 use crate::english::percent;
 use crate::model::{Finding, FunctionId, FunctionKind, Sample, StackId, State};
 
@@ -15,6 +14,9 @@ const MIN_SAMPLES: f64 = 5.0;
 /// The activity must be this many times as frequent during the waits as otherwise.
 const MIN_RATIO: f64 = 3.0;
 const MAX_FRAMES: usize = 3;
+/// Parts of the names of the functions that take a lock, and how far out from the wait they can be.
+const LOCKS: [&str; 4] = ["mutex", "Mutex", "rwlock", "sem_wait"];
+const LOCK_DEPTH: usize = 4;
 
 /// A process, as its input and its ID, and the start of a time bucket.
 type Moment<'e> = (&'e str, Option<u32>, u32);
@@ -26,7 +28,23 @@ struct Activity {
     otherwise: u64,
 }
 
+/// The holder of a lock may be in a slow call too, and wait for something else. So waits for locks are
+/// explained first, by themselves.
 pub fn find(evidence: &Evidence, is_slow: impl Fn(&Sample) -> bool) -> Option<Finding> {
+    let is_lock = |row: &Row| LOCKS.iter().any(|part| row.name.contains(part));
+    let locks = Vec::from_iter(evidence.rows.iter().map(is_lock));
+    let is_at_lock = |sample: &Sample| {
+        evidence.samples.stacks.frames(sample.stack).take(LOCK_DEPTH).any(|frame| locks[frame.row])
+    };
+    explain(evidence, &|at| is_slow(at) && is_at_lock(at), true)
+        .or_else(|| explain(evidence, &is_slow, false))
+}
+
+fn explain(
+    evidence: &Evidence,
+    is_slow: &dyn Fn(&Sample) -> bool,
+    is_for_lock: bool,
+) -> Option<Finding> {
     let (samples, stacks) = (&evidence.samples.list, &evidence.samples.stacks);
     let moment = |sample: &Sample| -> Moment {
         let task = &evidence.tasks[sample.task as usize];
@@ -54,7 +72,7 @@ pub fn find(evidence: &Evidence, is_slow: impl Fn(&Sample) -> bool) -> Option<Fi
             !is_victim && !blocked.contains(&(at.task, at.time))
         })
     };
-    let is_standard = standard_rows(evidence);
+    let is_standard = evidence.standard_rows();
     let activities_of = |stack: StackId| {
         let frames = stacks.frames(stack).filter(|frame| !is_standard[frame.row]);
         FxHashSet::from_iter(frames.map(|frame| match frame.place {
@@ -90,6 +108,7 @@ pub fn find(evidence: &Evidence, is_slow: impl Fn(&Sample) -> bool) -> Option<Fi
     let ((task, path), _) = witnesses.into_iter().max_by_key(|&(_, samples)| samples)?;
     Some(Finding::Meanwhile {
         percent: percent(all, waited).min(100.0),
+        is_for_lock,
         tid: evidence.tasks[task as usize].tid?,
         path: path.into_iter().map(|row| evidence.rows[row].name.clone()).collect(),
     })

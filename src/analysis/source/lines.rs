@@ -6,10 +6,9 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use crate::analysis::evidence::Place;
-use crate::analysis::standard_code::is_standard_header;
 use crate::analysis::{Options, SourceMap};
 use crate::elf::{Binary, SourceFrame};
-use crate::model::{Bin, Function, FunctionKind, Line, LineSamples};
+use crate::model::{Bin, Function, FunctionKind, Line, LineSamples, is_standard_header};
 
 /// Finds the instruction behind a sample.
 #[derive(Default)]

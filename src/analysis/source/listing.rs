@@ -12,13 +12,12 @@ use super::line_totals::{InlinedLine, InlinedLines};
 use super::lines::{Places, inline_chain};
 use super::texts::SourceTexts;
 use crate::analysis::evidence::{CountedSite, Executed, Place};
-use crate::analysis::standard_code::is_standard_header;
 use crate::analysis::{Located, Options, SourceMap, matching};
 use crate::elf::Binary;
 use crate::english::{list, percent};
 use crate::model::{
     Bin, Function, FunctionId, FunctionKind, Line, LinePointer, Listing, Remark, ScriptLine,
-    SourceFile, SourceRow,
+    SourceFile, SourceRow, is_standard_header,
 };
 use crate::paths::base_name;
 

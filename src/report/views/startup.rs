@@ -1,16 +1,19 @@
 //! What loading the program and its libraries cost, on one screen.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::io;
 
 use super::table::{self, Row};
 use super::{Page, command_lines, note_text, path_lines, tree};
 use crate::escape::printable;
-use crate::model::{Note, NoteKind, constructor_depth};
-use crate::report::call_paths::{self, CallPath};
+use crate::model::{Function, Note, NoteKind, Profile, constructor_depth, is_standard_code};
+use crate::report::call_paths::{self, CallPath, Step};
 use crate::report::startup::{self, Table};
 use crate::report::{shorten, title};
 
 const MAX_OBJECTS: usize = 10;
+const MAX_PATHS: usize = 3;
 const MIN_PATH_SAMPLES: u64 = 5;
 /// On a narrower screen, the names need the room of the numbers of relocations.
 const MIN_WIDTH_FOR_COUNTS: usize = 96;
@@ -37,9 +40,11 @@ pub fn write(page: &mut Page) -> io::Result<()> {
         page.small_print(&legend)?;
     }
     write_table(page, startup::constructors(profile))?;
-    if let Some((lines, samples)) = path_in_constructors(page) {
+    for (rank, (steps, samples)) in paths_in_constructors(profile).into_iter().enumerate() {
+        let Some(lines) = path_lines(page, &steps) else { continue };
+        let which = if rank == 0 { "Hottest path in constructors" } else { "Next hottest" };
         page.out.end()?;
-        page.heading(&format!("Hottest path in constructors ({})", page.time(samples as f64)))?;
+        page.heading(&format!("{which} ({})", page.time(samples as f64)))?;
         lines.iter().try_for_each(|line| page.out.line(line))?;
     }
     for note in profile.notes.iter().filter(|note| is_shown(note)) {
@@ -54,23 +59,44 @@ pub fn write(page: &mut Page) -> io::Result<()> {
     command_lines(commands, page.screen.width).iter().try_for_each(|line| page.out.line(line))
 }
 
-/// Its lines and its samples. If the samples miss most of the time, it would point away from the cause.
-fn path_in_constructors(page: &Page) -> Option<(Vec<String>, u64)> {
-    let profile = page.profile;
-    let within_constructor = |mut path: CallPath| {
-        let frames = &profile.stacks[path.stack?].frames;
-        let functions = frames.iter().map(|&id| &profile.functions[id]);
-        let depth = constructor_depth(
-            functions.map(|at| (at.object.map(|id| &profile.objects[id]), at.symbol.as_deref())),
-        )?;
-        path.frames.drain(..frames.len() - depth);
-        Some(path)
-    };
-    let paths = call_paths::of(profile).into_iter().filter_map(within_constructor);
-    let (steps, samples) = tree::hottest_path(profile, paths.collect());
+/// Returns the hottest paths with their samples. Each constructor can have one on a CPU and one that waits.
+fn paths_in_constructors(profile: &Profile) -> Vec<(Vec<Step>, u64)> {
+    let mut groups: BTreeMap<_, Vec<CallPath>> = BTreeMap::new();
+    for path in call_paths::of(profile).into_iter().filter_map(|at| within_constructor(profile, at))
+    {
+        let is_waiting = path.frames.last() == Some(&Step::Waiting);
+        groups.entry((path.frames.first().copied(), is_waiting)).or_default().push(path);
+    }
+    let all: u64 = groups.values().flatten().map(|path| path.samples).sum();
+    // If the samples miss most of the time, they would point away from the cause.
+    let timed: f64 =
+        profile.objects.iter().filter_map(|at| at.startup.as_ref()?.init_seconds).sum();
     let is_waiting = profile.notes.iter().any(|at| at.kind == NoteKind::WaitingConstructors.name());
-    Some((path_lines(page, &steps)?, samples))
-        .filter(|_| samples >= MIN_PATH_SAMPLES && !is_waiting)
+    if is_waiting && profile.amount(2.0 * all as f64) < timed {
+        return Vec::new();
+    }
+    let mut paths =
+        Vec::from_iter(groups.into_values().map(|group| tree::hottest_path(profile, group)));
+    paths.retain(|&(_, samples)| samples >= MIN_PATH_SAMPLES.max(all / 20));
+    paths.sort_by_key(|&(_, samples)| Reverse(samples));
+    paths.truncate(MAX_PATHS);
+    paths
+}
+
+/// Keeps the frames from the constructor on. Of standard code it keeps only the function that was called,
+/// since its internals would push the user's functions off the line.
+fn within_constructor(profile: &Profile, mut path: CallPath) -> Option<CallPath> {
+    let object_of = |function: &Function| function.object.map(|id| &profile.objects[id]);
+    let frames = &profile.stacks[path.stack?].frames;
+    let functions = frames.iter().map(|&id| &profile.functions[id]);
+    let depth = constructor_depth(functions.map(|at| (object_of(at), at.symbol.as_deref())))?;
+    path.frames.drain(..frames.len() - depth);
+    let is_standard = |step: &Step| {
+        let function = step.function().map(|id| &profile.functions[id]);
+        function.is_some_and(|at| is_standard_code(at.kind, object_of(at), at.symbol.as_deref()))
+    };
+    path.frames.dedup_by(|callee, caller| is_standard(caller) && is_standard(callee));
+    Some(path)
 }
 
 fn write_table(page: &mut Page, Table { headings, rows }: Table) -> io::Result<()> {

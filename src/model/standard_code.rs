@@ -1,7 +1,6 @@
 //! Tells the standard libraries of C, C++ and Fortran from the code that a user can change.
 
-use super::evidence::{Evidence, Row};
-use crate::model::{FunctionKind, Object, RecordedObject};
+use super::{FunctionKind, Object, RecordedObject};
 use crate::paths::{base_name, is_dynamic_linker, is_library_name};
 
 const LIBRARIES: [&str; 11] = [
@@ -44,14 +43,9 @@ pub fn is_standard_template(symbol: Option<&str>) -> bool {
     })
 }
 
-/// Returns by row whether its time is best explained by its caller: standard code, a PLT stub, or
-/// unknown code.
-pub fn standard_rows(evidence: &Evidence) -> Vec<bool> {
-    let libraries = Vec::from_iter(evidence.header.objects.iter().map(is_standard_library));
-    let is_standard = |row: &Row| {
-        matches!(row.kind, FunctionKind::Plt | FunctionKind::Unknown)
-            || row.object.is_some_and(|object| libraries[object])
-            || is_standard_template(row.symbol.as_deref())
-    };
-    evidence.rows.iter().map(is_standard).collect()
+/// Whether a function's time is best explained by its caller: standard code, a PLT stub, or unknown code.
+pub fn is_standard_code(kind: FunctionKind, object: Option<&Object>, symbol: Option<&str>) -> bool {
+    matches!(kind, FunctionKind::Plt | FunctionKind::Unknown)
+        || object.is_some_and(is_standard_library)
+        || is_standard_template(symbol)
 }

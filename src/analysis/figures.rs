@@ -2,8 +2,8 @@
 
 use super::evidence::add_counts;
 use crate::model::{
-    Call, CallFigures, CountMark, Cycle, Function, FunctionId, FunctionKind, PerCall, Percentiles,
-    Profile, ProfileFigures,
+    Call, CallFigures, CountMark, Cycle, Function, FunctionId, FunctionKind, Object, PerCall,
+    Percentiles, Profile, ProfileFigures,
 };
 
 pub fn add_figures(mut profile: Profile) -> Profile {
@@ -78,11 +78,13 @@ fn cycles(profile: &Profile) -> Vec<Cycle> {
 }
 
 fn worst_imbalance(profile: &Profile) -> Option<FunctionId> {
-    // Spinning is the effect of an imbalance, and not its cause.
+    // Spinning, and any other time in MPI, is the effect of an imbalance and not its cause.
+    let is_mpi = Vec::from_iter(profile.objects.iter().map(Object::is_mpi));
     let spreads = profile
         .functions
         .iter()
         .filter(|at| at.kind != FunctionKind::Spinning)
+        .filter(|at| !at.object.is_some_and(|object| is_mpi[object]))
         .filter_map(|at| Some((at.id, at.charged_spread()?)));
     let worst = spreads.max_by_key(|(_, spread)| (spread.max as f64 - spread.mean) as u64);
     worst.map(|(id, _)| id).filter(|_| profile.processes.len() > 1)

@@ -227,6 +227,8 @@ pub enum Finding {
     NoScriptLines,
     IdleThreads {
         threads: u64,
+        /// The functions that they waited in.
+        places: Vec<String>,
         seconds: f64,
     },
     /// `--time` asks for a range that the buckets are too wide for.
@@ -244,6 +246,7 @@ pub enum Finding {
         /// Whether `percent` is of the waits for locks alone.
         is_for_lock: bool,
         tid: u32,
+        name: Option<String>,
         /// The outermost function comes first.
         path: Vec<String>,
     },

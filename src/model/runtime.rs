@@ -1,5 +1,6 @@
 //! The libraries that run parallel work, and wait for it by spinning.
 
+use super::Object;
 use crate::paths::base_name;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +30,12 @@ const NAMES: [(&str, Runtime); 12] = [
     ("libucp.", Runtime::Ucx),
     ("libuct", Runtime::Ucx),
 ];
+
+impl Object {
+    pub(crate) fn is_mpi(&self) -> bool {
+        Runtime::of(&self.path).is_some_and(Runtime::is_mpi)
+    }
+}
 
 impl Runtime {
     pub fn of(path: &str) -> Option<Self> {

@@ -65,8 +65,8 @@ pub fn about_probes(method: TimingMethod) -> Option<String> {
     let cost = method.probe_seconds? * 1e9;
     let patching = method.patching_seconds.map_or(String::new(), |seconds| {
         format!(
-            " Threads waited {} in all while the targets of tail calls were patched. Their own calls \
-             exclude that, but a call that waited for one of them does not.",
+            " Threads waited {} in all for soprof to patch functions that they tail-call, which can \
+             lengthen calls in other threads.",
             duration(seconds)
         )
     });
@@ -88,8 +88,8 @@ pub fn histogram(latency: &Latency) -> Vec<Part> {
     // The middles of the buckets miss the total by a little.
     let scale = fraction(latency.total_seconds, sums.values().map(|sum| sum.1).sum());
     let part = |(step, (calls, seconds)): (i32, (u64, f64))| {
-        let label =
-            format!("{} to {}", round_duration(bound(step)), round_duration(bound(step + 1)));
+        let from = if step == 0 { "0".into() } else { round_duration(bound(step)) };
+        let label = format!("{from} to {}", round_duration(bound(step + 1)));
         Part::new(label, (calls, seconds * scale), latency.total_seconds)
     };
     sums.into_iter().map(part).collect()

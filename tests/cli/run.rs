@@ -74,6 +74,25 @@ fn brief_sleeps_get_none_of_the_time_between_them() {
 }
 
 #[test]
+fn the_truncated_stacks_of_idle_threads_are_no_doubt_about_the_rest() {
+    let dir = Dir::new();
+    dir.cc(
+        "APART void *park(void *bytes) { volatile char buffer[(long)bytes]; pause(); return (void *)(long)*buffer; }
+        int main() { pthread_t thread; unsigned x = 1;
+          pthread_create(&thread, 0, park, (void *)64); pthread_create(&thread, 0, park, (void *)64);
+          SPIN(500000000, x) }",
+        "",
+    );
+    dir.sh("soprof run --no-count --wall -- ./a.out");
+    has(dir.report("--thread .").note("cut-stacks"), &["end in park", "alloca"]);
+    let report = dir.report("");
+    has(report.note("idle-threads"), &["2 threads", "wait in pause"]);
+    // The stack of a thread that is just starting can be truncated too.
+    let doubt = if report.notes().contains(&"cut-stacks") { report.note("cut-stacks") } else { "" };
+    assert!(!doubt.contains("park"), "{doubt}");
+}
+
+#[test]
 fn idle_threads_are_set_aside_and_threads_can_be_selected() {
     let dir = planted("-pthread $T/server.c");
     dir.sh(&format!("{RUN} --wall -- ./prog 40 50"));

@@ -34,6 +34,17 @@ fn so_do_they_where_bytecode_calls_bytecode_without_a_native_frame() {
     }
 }
 
+#[test]
+#[ignore = "needs R"]
+fn the_interpreters_work_for_a_base_function_is_named_after_that() {
+    let dir = Dir::with_r();
+    dir.write("job.R", "x <- runif(5e5)\nfor (i in 1:5) rank(x)\nfor (i in 1:2e7) i * 2\n");
+    let summary = dir.ok("soprof run -- Rscript -e 'source(\"job.R\", keep.source=TRUE)'").err;
+    let row = |place: &str| summary.lines().find(|line| line.contains(place)).expect(&summary);
+    has(row("job.R:2"), &["r::base::rank"]);
+    has(row("job.R:3"), &["the interpreter"]);
+}
+
 /// The depth of R's stack of protected objects differs for each, and at one it looks like the type of bytecode.
 #[test]
 #[ignore = "needs R"]

@@ -182,3 +182,30 @@ fn a_rank_that_polls_for_another_is_spinning() {
         near(report.seconds("stencil"), 1.2, 0.12);
     }
 }
+
+#[test]
+#[ignore = "needs MPICH"]
+fn a_rank_that_sleeps_is_named_and_not_the_one_that_waits_for_it() {
+    let dir = Dir::new();
+    dir.write(
+        "late.c",
+        "#include <mpi.h>
+        #include <unistd.h>
+        int main(int rank, char **arguments) {
+          MPI_Init(0, 0); MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+          if (rank == 1) sleep(2);
+          MPI_Barrier(MPI_COMM_WORLD); MPI_Finalize(); }",
+    );
+    let summary = |options: &str| {
+        dir.sh(&format!("rm -rf soprof.data; mpiexec -n 2 soprof run {options} ./a.out"));
+        dir.sh("soprof --format summary")
+    };
+    dir.sh("mpicc -O2 -g late.c");
+    let on_cpu = summary("");
+    has(&on_cpu, &["rank-1 was on a CPU for only"]);
+    assert!(
+        !on_cpu.contains("imbalance is in libmpi") && !on_cpu.contains("is in PMPI"),
+        "{on_cpu}"
+    );
+    has(&summary("--wall"), &["imbalance is in main", "in rank-1"]);
+}

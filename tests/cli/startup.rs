@@ -116,11 +116,12 @@ fn each_slow_constructor_gets_a_path_that_ends_where_the_standard_library_begins
     dir.cc(
         "#include <regex.h>
         APART void compile_rules(void) {
-          for (long end = clock() + CLOCKS_PER_SEC / 2; clock() < end;) {
-            regex_t rule; regcomp(&rule, \"(a|bc){1,90}[0-9]+\", REG_EXTENDED); regfree(&rule); } }
+          regex_t rule; mallopt(M_TRIM_THRESHOLD, 1 << 30);
+          for (int i = 0; i < 2000; i++) {
+            regcomp(&rule, \"(a|bc){1,90}[0-9]+\", REG_EXTENDED); regfree(&rule); } }
         __attribute__((constructor)) void rules(void) { compile_rules(); __asm__ volatile(\"\"); }
         __attribute__((constructor)) void dial(void) { usleep(300000); __asm__ volatile(\"\"); }",
-        "-include time.h -fPIC -shared -o libx.so",
+        "-include malloc.h -fPIC -shared -o libx.so",
     );
     dir.cc("int main() {}", &format!("{LINK} -lx"));
     let screen = |options: &str| {

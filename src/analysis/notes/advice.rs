@@ -83,7 +83,8 @@ pub fn spinning(percent: f64, runtime: Runtime) -> String {
             "In MPICH, MPIR_CVAR_POLLS_BEFORE_YIELD sets how often it lets other processes run",
         ),
     };
-    let cure = if runtime.is_mpi() { " --per-process shows which rank it waits for." } else { "" };
+    let cure =
+        if runtime.is_mpi() { " `-p --per-process --top 5` compares the ranks." } else { "" };
     format!("{percent:.0}% is spinning: {who} waits on a CPU, and does no work. {setting}.{cure}")
 }
 

@@ -206,7 +206,8 @@ fn message(finding: &Finding) -> String {
             },
             match can_copy_more {
                 true => "For deep stacks use `soprof run --sampler portable`, and for",
-                false => "A stack is read up to 4,096 frames and 1 MiB, or 8 MiB for a script. For",
+                false => "A stack is read up to 4,096 frames and 1 MiB, or 8 MiB for a script. That of \
+                          a blocked thread can end at a function that uses alloca. For",
             }
         ),
         UnreadScripts { sentences } | StartupUnmeasured { sentences } => sentences.join(" "),
@@ -229,10 +230,11 @@ fn message(finding: &Finding) -> String {
         Interference { sentences } => {
             format!("{} With `--no-count --sampler perf`, nothing is traced.", sentences.join(" "))
         }
-        IdleThreads { threads, seconds } => format!(
-            "{} did almost nothing but wait in one place, as an idle pool does, so those \
-             {seconds:.2} s are left out. `--thread .` keeps them.",
-            count(*threads, "thread")
+        IdleThreads { threads, places, seconds } => format!(
+            "{} did almost nothing but wait in {}, as an idle pool does. Those {seconds:.2} s of \
+             waiting are left out, and `--thread .` keeps them.",
+            count(*threads, "thread"),
+            list(places.iter(), 3)
         ),
         CoarseTimes { bucket_seconds } => format!(
             "Times were kept only to {bucket_seconds} s, so the ends of --time are off by up to \
@@ -242,10 +244,11 @@ fn message(finding: &Finding) -> String {
             "These calls took {seconds:.2} s, of which {sampled_seconds:.2} s were sampled on a CPU. \
              To see what they waited for, record with --wall too."
         ),
-        Meanwhile { percent, is_for_lock, tid, path } => format!(
-            "For {percent:.0}% of the time that these calls waited{}, another thread ({tid}) was in {}, \
+        Meanwhile { percent, is_for_lock, tid, name, path } => format!(
+            "For {percent:.0}% of the time that these calls waited{}, another thread ({}{tid}) was in {}, \
              where it seldom is otherwise. It may hold what they wait for.",
             if *is_for_lock { " for a lock" } else { "" },
+            name.as_ref().map(|name| format!("{name}, ")).unwrap_or_default(),
             path.join(" > ")
         ),
         WaitingConstructors { seconds, sampled_seconds } => format!(

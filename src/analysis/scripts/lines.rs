@@ -9,7 +9,8 @@ use crate::analysis::evidence::Location;
 use crate::analysis::source::line_totals::FrameLines;
 use crate::model::{Function, FunctionId, FunctionKind, Line, Samples, ScriptCaller, ScriptLine};
 
-/// A line's samples by the native function that they were in. `None` stands for the interpreter.
+/// A line's samples by the native function that they were in, or else by the installed function that the
+/// line has called. `None` stands for the interpreter at work on the line itself.
 type Beneath = BTreeMap<Option<FunctionId>, u64>;
 type ByLine = BTreeMap<(FunctionId, Option<Line>), Beneath>;
 
@@ -32,7 +33,12 @@ pub fn costliest_lines(samples: &Samples<Location>, lines: &mut FrameLines) -> V
         let placed = own().find(|&(frame, _)| !lines.chain(frame).is_empty());
         let any = || own().next().or_else(|| shown().find(|at| is_script(at.1)));
         let Some((frame, function)) = placed.or_else(any) else { continue };
-        let native = native_function(shown().map(|at| at.1).take_while(|at| !is_script(at)));
+        // What the interpreter does for an installed function is not the cost of the user's own code.
+        let beneath =
+            || shown().map(|at| at.1).take_while(|at| !is_own[at.id] && at.id != function.id);
+        let installed = || beneath().filter(|at| is_script(at)).last().map(|at| at.id);
+        let native = native_function(shown().map(|at| at.1).take_while(|at| !is_script(at)))
+            .or_else(installed);
         let key = (function.id, lines.chain(frame).last().cloned());
         let mut further_out =
             own().skip_while(|at| at.0 != frame).filter(|at| at.1.id != function.id);

@@ -1,11 +1,14 @@
 //! By the wall clock, a pool of 200 idle threads has 200 times the time of the one that works.
 //! This takes their waiting out of the total.
 
+use std::collections::BTreeSet;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Selected;
 use super::by_stacks::keep_samples;
-use crate::analysis::evidence::Evidence;
+use crate::analysis::evidence::{Evidence, Findings};
+use crate::analysis::{Names, display};
 use crate::model::{Clock, Finding, FunctionId, Sample, State};
 
 /// A thread is parked where it waits for this much of its time.
@@ -35,7 +38,14 @@ pub fn leave_out(selected: Selected) -> Selected {
         return selected;
     }
     let weight: u64 = samples.iter().map(|sample| sample.weight).sum();
-    let keys: FxHashSet<_> = samples.into_iter().map(Sample::key).collect();
+    let keys: FxHashSet<_> = samples.iter().map(|sample| sample.key()).collect();
+    let name = |id: FunctionId| display::plain(&evidence.rows[id], Names::Short).into_owned();
+    let places = BTreeSet::from_iter(idle.values().map(|path| name(path[0])));
+    let mut by_outermost: FxHashMap<String, u64> = FxHashMap::default();
+    for sample in samples {
+        let outermost = idle[&sample.task].last().copied().map(name).unwrap_or_default();
+        *by_outermost.entry(outermost).or_default() += sample.weight;
+    }
 
     let mut selected = keep_samples(selected, |sample| !keys.contains(&sample.key()));
     let Evidence { header, findings, .. } = &mut selected.evidence;
@@ -43,8 +53,21 @@ pub fn leave_out(selected: Selected) -> Selected {
     header.idle_samples = Some(weight);
     header.idle_functions = selected.is_shown.iter().filter(|&&is_shown| !is_shown).count() as u64;
     let seconds = weight as f64 * header.seconds_per_sample;
-    findings.add(Finding::IdleThreads { threads: idle.len() as u64, seconds }, Vec::new());
+    let (threads, places) = (idle.len() as u64, Vec::from_iter(places));
+    findings.add(Finding::IdleThreads { threads, places, seconds }, Vec::new());
+    forget_cut_stacks(findings, &by_outermost, header.total_samples);
     selected
+}
+
+/// A truncated stack that was left out makes no total too low.
+fn forget_cut_stacks(findings: &mut Findings, by_outermost: &FxHashMap<String, u64>, total: u64) {
+    findings.0.retain_mut(|(finding, _)| {
+        let Finding::CutStacks { share, ends, .. } = finding else { return true };
+        let idle = ends.extract_if(.., |end| by_outermost.contains_key(end));
+        let idle = idle.map(|end| by_outermost[&end]).sum();
+        (share.samples, share.total) = (share.samples.saturating_sub(idle).min(total), total);
+        share.samples > 0
+    });
 }
 
 fn path(evidence: &Evidence, sample: &Sample) -> Path {

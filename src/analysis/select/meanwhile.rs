@@ -110,6 +110,7 @@ fn explain(
         percent: percent(all, waited).min(100.0),
         is_for_lock,
         tid: evidence.tasks[task as usize].tid?,
+        name: evidence.tasks[task as usize].name.clone(),
         path: path.into_iter().map(|row| evidence.rows[row].name.clone()).collect(),
     })
 }

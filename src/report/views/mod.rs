@@ -107,10 +107,17 @@ pub fn wrap(text: &str, width: usize) -> Vec<String> {
 fn path_lines(page: &Page, steps: &[Step]) -> Option<Vec<String>> {
     const MAX_LINES: usize = 2;
     let width = page.screen.width;
-    let labels: Vec<_> = steps
-        .iter()
-        .map(|step| names::shorten(&step.label(page.profile), width / 2).replace(' ', "\u{a0}"))
-        .collect();
+    // A run of addresses would push the names off the lines, so only its last is spelled out.
+    let is_address = |index: usize| {
+        let function = steps.get(index).and_then(|step| step.function());
+        function.is_some_and(|id| hottest::is_unnamed(&page.profile.functions[id]))
+    };
+    let label = |(index, step): (usize, &Step)| match is_address(index) && is_address(index + 1) {
+        true => "…".into(),
+        false => names::shorten(&step.label(page.profile), width / 2).replace(' ', "\u{a0}"),
+    };
+    let mut labels = Vec::from_iter(steps.iter().enumerate().map(label));
+    labels.dedup_by(|next, label| next == label && label == "…");
     let from = |first: usize| {
         let text =
             format!("  {}{}", if first > 0 { "… > " } else { "" }, labels[first..].join(" > "));
@@ -121,7 +128,10 @@ fn path_lines(page: &Page, steps: &[Step]) -> Option<Vec<String>> {
         .position(|label| label == "main")
         .unwrap_or(0)
         .max(labels.len().saturating_sub(width));
-    let lines = (start..labels.len()).map(from).find(|lines| lines.len() <= MAX_LINES)?;
+    let lines = (start..labels.len())
+        .filter(|&first| first == 0 || labels[first] != "…")
+        .map(from)
+        .find(|lines| lines.len() <= MAX_LINES)?;
     Some(lines.iter().map(|line| line.replace('\u{a0}', " ")).collect())
 }
 

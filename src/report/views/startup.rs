@@ -14,6 +14,7 @@ use crate::report::{shorten, title};
 
 const MAX_OBJECTS: usize = 10;
 const MAX_PATHS: usize = 3;
+const MIN_PATH_PART: f64 = 0.05;
 const MIN_PATH_SAMPLES: u64 = 5;
 /// On a narrower screen, the names need the room of the numbers of relocations.
 const MIN_WIDTH_FOR_COUNTS: usize = 96;
@@ -67,17 +68,14 @@ fn paths_in_constructors(profile: &Profile) -> Vec<(Vec<Step>, u64)> {
         let is_waiting = path.frames.last() == Some(&Step::Waiting);
         groups.entry((path.frames.first().copied(), is_waiting)).or_default().push(path);
     }
-    let all: u64 = groups.values().flatten().map(|path| path.samples).sum();
-    // If the samples miss most of the time, they would point away from the cause.
     let timed: f64 =
         profile.objects.iter().filter_map(|at| at.startup.as_ref()?.init_seconds).sum();
-    let is_waiting = profile.notes.iter().any(|at| at.kind == NoteKind::WaitingConstructors.name());
-    if is_waiting && profile.amount(2.0 * all as f64) < timed {
-        return Vec::new();
-    }
     let mut paths =
         Vec::from_iter(groups.into_values().map(|group| tree::hottest_path(profile, group)));
-    paths.retain(|&(_, samples)| samples >= MIN_PATH_SAMPLES.max(all / 20));
+    // The samples may miss most of the time, and then a slight path would point away from the cause.
+    paths.retain(|&(_, samples)| {
+        samples >= MIN_PATH_SAMPLES && profile.amount(samples as f64) >= MIN_PATH_PART * timed
+    });
     paths.sort_by_key(|&(_, samples)| Reverse(samples));
     paths.truncate(MAX_PATHS);
     paths

@@ -11,7 +11,7 @@ use super::{
 use crate::english::{list, percent};
 use crate::escape::{printable, shell_word};
 use crate::model::{
-    CallingLine, Clock, Function, Inclusive, Note, NoteKind, Profile, Sampler, Source,
+    CallingLine, Clock, Function, Inclusive, Note, NoteKind, Object, Profile, Sampler, Source,
 };
 use crate::paths::base_name;
 use crate::report::{call_paths, omission, shorten, title, units};
@@ -111,7 +111,10 @@ fn facts(page: &Page) -> Vec<String> {
         (Source::LdProfile | Source::Gmon, Some(object)) => {
             format!(" in {} itself", base_name(&object.path))
         }
-        _ if profile.threads.len() > 1 => format!(" in {} threads", profile.threads.len()),
+        // The amount is of all samples, but only the threads of those that are shown are known.
+        _ if profile.threads.len() > 1 && profile.omitted_samples == 0 => {
+            format!(" in {} threads", profile.threads.len())
+        }
         _ => String::new(),
     };
     let (amount, what) = (page.time(profile.total_samples as f64), profile.clock.description());
@@ -157,6 +160,7 @@ fn facts(page: &Page) -> Vec<String> {
         .clone()
         .into_iter()
         .chain(imbalance(profile))
+        .chain(rank_off_cpu(profile))
         .chain([first])
         .chain(omission(profile).map(|sentence| sentence + " Shares are of all samples."))
         .collect()
@@ -205,6 +209,24 @@ pub fn imbalance(profile: &Profile) -> Option<String> {
         base_name(&spread.worst),
         units::brief(profile, spread.mean)
     ))
+}
+
+/// MPI spins while it waits, so a rank with much less CPU time than another was blocked on something else.
+fn rank_off_cpu(profile: &Profile) -> Option<String> {
+    let is_whole = profile.clock == Clock::Cpu && profile.omitted_samples == 0;
+    (is_whole && !profile.is_by_thread() && profile.objects.iter().any(Object::is_mpi))
+        .then_some(())?;
+    let least = profile.processes.iter().min_by_key(|rank| rank.samples)?;
+    let most = profile.processes.iter().map(|rank| rank.samples).max()? as f64;
+    (least.samples as f64 + 3.0 * most.sqrt() < 0.75 * most).then(|| {
+        format!(
+            "{} was on a CPU for only {}, against {} for another. To see what it waited for, record \
+             with --wall.",
+            base_name(&least.name),
+            units::brief(profile, least.samples as f64),
+            units::brief(profile, most)
+        )
+    })
 }
 
 fn libraries(page: &Page) -> Vec<Row> {

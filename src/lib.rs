@@ -32,7 +32,6 @@ mod escape;
 pub mod fuzzing;
 mod heap;
 mod input;
-mod installations;
 mod load;
 mod model;
 mod patch;

@@ -15,7 +15,8 @@ pub fn file_name(path: &Path) -> Cow<'_, str> {
 
 /// Whether the file is ld.so, of glibc or musl.
 pub fn is_dynamic_linker(path: &str) -> bool {
-    base_name(path).starts_with("ld-")
+    let name = base_name(path);
+    name.starts_with("ld-") && name.contains(".so")
 }
 
 /// Whether a user who types `name` may mean this file: `libz.so.1.3` answers to `libz.so.1`,

@@ -11,10 +11,9 @@ use super::evidence::{Evidence, Location, NewIds};
 use super::source::line_totals::FrameLines;
 use super::source::lines::users_line;
 use crate::elf::is_system_path;
-use crate::installations::Installations;
 use crate::model::{
-    CallingLine, Function, FunctionId, FunctionKind, Object, Source, is_standard_library,
-    is_standard_template,
+    CallingLine, Function, FunctionId, FunctionKind, Installations, Object, Source,
+    is_standard_library, is_standard_template,
 };
 
 /// Calls out of the library are reported only if they take at least 1/N of the time.

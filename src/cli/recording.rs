@@ -186,8 +186,8 @@ fn hint_to_count(profile: &Profile) -> Option<String> {
     let counted = BTreeSet::from_iter(with_calls.filter_map(|at| at.object));
     if counted.is_empty() {
         let has_failed = profile.notes.iter().any(|note| note.kind == NoteKind::NotCounted.name());
-        let hint = "Only time was measured, as no library of your own was called. For counts too, \
-                    name a library or the program with --library.";
+        let hint = "Only time was measured: by default, calls are not counted in the program, or in \
+                    libraries of the system, an interpreter or MPI. For counts, name one with --library.";
         return (!has_failed).then(|| hint.into());
     }
     let (busiest, samples) =

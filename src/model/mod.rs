@@ -9,6 +9,7 @@ mod figures;
 mod finding;
 mod function;
 mod graph;
+mod installations;
 mod instruction_counts;
 mod latency;
 mod listing;
@@ -39,6 +40,7 @@ pub use figures::{CallFigures, CountMark, Cycle, PerCall, ProfileFigures};
 pub use finding::{Examples, Finding, Rerun, Share, Shortfall, UnknownCause, Unlikeness};
 pub use function::{Doubt, Function, FunctionId, FunctionKind, LineCount, LineSamples, Spread};
 pub use graph::{CallIndex, apportion, fraction};
+pub use installations::Installations;
 pub use instruction_counts::{CodeCounter, CodeEvent, InstructionCounts};
 pub use latency::{
     Argument, Bucket, Group, HISTOGRAM_BITS, Latency, Percentiles, SLOW_MICROSECONDS,

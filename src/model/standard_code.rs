@@ -3,8 +3,9 @@
 use super::{FunctionKind, Object, RecordedObject};
 use crate::paths::{base_name, is_dynamic_linker, is_library_name};
 
-const LIBRARIES: [&str; 11] = [
+const LIBRARIES: [&str; 12] = [
     "libc",
+    "libdl",
     "libm",
     "libmvec",
     "libpthread",

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Object;
+use super::{Object, is_standard_library};
 use crate::paths::is_dynamic_linker;
 
 const MAX_CONSTRUCTORS: usize = 5;
@@ -126,16 +126,27 @@ impl Startup {
 pub fn constructor_depth<'f>(
     frames: impl Iterator<Item = (Option<&'f Object>, Option<&'f str>)>,
 ) -> Option<usize> {
-    let mut callee: Option<&Object> = None;
-    for (depth, (object, symbol)) in frames.enumerate() {
-        if object.is_some_and(|object| is_dynamic_linker(&object.path))
-            || symbol.is_some_and(|symbol| symbol.starts_with("__libc_start_main"))
-        {
-            // libc before 2.34 calls `main` itself, but then the program's constructors are not timed.
-            let is_timed = callee?.startup.as_ref()?.init_seconds.is_some();
-            return (is_timed && callee?.id != object?.id).then_some(depth);
-        }
-        callee = object;
-    }
-    None
+    let (objects, symbols): (Vec<_>, Vec<_>) =
+        frames.map(|(at, name)| (at, name.unwrap_or(""))).unzip();
+    let is_loader = |at: &Option<&Object>| at.is_some_and(|at| is_dynamic_linker(&at.path));
+    // ld.so also calls destructors, and `malloc` on behalf of a running program.
+    let is_loading = |depth: usize| {
+        let standard =
+            (depth..objects.len()).take_while(|&at| objects[at].is_some_and(is_standard_library));
+        objects[depth..].iter().all(|at| at.is_none() || is_loader(at))
+            || standard
+                .map(|at| symbols[at])
+                .any(|name| name.contains("dlopen") || name.contains("dlmopen"))
+    };
+    (1..objects.len()).find(|&depth| {
+        let Some((callee, caller)) = objects[depth - 1].zip(objects[depth]) else { return false };
+        // libc before 2.34 calls `main` itself, but then the program's constructors are not timed.
+        let is_timed = callee.startup.as_ref().is_some_and(|at| at.init_seconds.is_some());
+        // Parts of ld.so call each other through libc.
+        let is_detour = || is_standard_library(callee) && objects[..depth].iter().any(is_loader);
+        is_timed
+            && callee.id != caller.id
+            && (symbols[depth].starts_with("__libc_start_main")
+                || is_loader(&objects[depth]) && is_loading(depth) && !is_detour())
+    })
 }

@@ -31,8 +31,8 @@ pub struct Plan {
     pub counts_instructions: bool,
     /// The functions are in the order of their addresses.
     pub functions: Vec<Function>,
-    /// The GOT slots through which functions with timing probes tail-call other objects.
-    pub tail_imports: Vec<Relocation>,
+    /// The GOT slots through which functions with timing probes tail-call what the file does not tell.
+    pub tail_slots: Vec<Relocation>,
 }
 
 pub struct Function {
@@ -103,9 +103,9 @@ impl Plan {
             return Err("it has more code than a branch can span");
         }
         let probed = (0..outcomes.len()).filter(|&index| outcomes[index].has_timing_probes);
-        let mut tail_imports = Vec::from_iter(probed.flat_map(|index| survey.tail_imports(index)));
-        tail_imports.sort_by_key(|at| at.slot);
-        tail_imports.dedup_by_key(|at| at.slot);
+        let mut tail_slots = Vec::from_iter(probed.flat_map(|index| survey.tail_slots(index)));
+        tail_slots.sort_by_key(|at| at.slot);
+        tail_slots.dedup_by_key(|at| at.slot);
         let functions = survey.functions.iter().zip(outcomes);
         Ok(Self {
             backend,
@@ -121,7 +121,7 @@ impl Plan {
             functions: functions
                 .map(|(surveyed, outcome)| Function::new(surveyed, outcome))
                 .collect(),
-            tail_imports,
+            tail_slots,
         })
     }
 
@@ -198,7 +198,7 @@ impl Plan {
             counts_calls: true,
             counts_instructions: false,
             functions,
-            tail_imports: Vec::new(),
+            tail_slots: Vec::new(),
         }
     }
 }

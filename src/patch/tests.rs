@@ -86,7 +86,7 @@ fn a_plan_lists_the_imports_that_a_timed_call_can_end_in() {
         let timing = super::Timing { timed: vec![(entry, 0)], ..Default::default() };
         let plan = plan_for(&library, Options { timing: Some(&timing), ..Options::default() });
         let mut names =
-            Vec::from_iter(plan.tail_imports.iter().flat_map(|at| dynamic.name(at.symbol)));
+            Vec::from_iter(plan.tail_slots.iter().flat_map(|at| dynamic.name(at.symbol)));
         names.sort_unstable();
         assert_eq!(names, [&b"early"[..], b"far"], "{linkage}");
     }

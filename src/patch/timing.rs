@@ -54,10 +54,11 @@ impl Survey<'_, '_> {
         probed
     }
 
-    /// Returns the GOT slots through which the function at `index` may tail-call another object.
-    pub fn tail_imports(&self, index: usize) -> impl Iterator<Item = Relocation> {
+    /// Returns the GOT slots through which the function at `index` makes tail calls to imports,
+    /// IFUNCs and pointers, whose targets the file does not tell.
+    pub fn tail_slots(&self, index: usize) -> impl Iterator<Item = Relocation> {
         let slots = self.jumps(index).filter_map(|jump| self.slot_of(jump));
-        slots.filter(|slot| slot.symbol != 0 && slot.target.is_none())
+        slots.filter(|slot| slot.symbol == 0 || slot.target.is_none())
     }
 
     fn jumps(&self, index: usize) -> impl Iterator<Item = &Branch> {

@@ -58,6 +58,20 @@ fn a_wait_for_the_patching_of_a_tail_call_is_reported() {
 }
 
 #[test]
+fn a_tail_call_leaves_the_c_library_of_other_programs_alone() {
+    let dir = Dir::new();
+    dir.cc(
+        "APART int work(const char *text) { return puts(text); }
+        int main() { work(\"\"); return system(\"grep -A20 'r-xp.*/libc[.]so' /proc/self/smaps\"); }",
+        "",
+    );
+    let maps = dir.sh("soprof run --latency ^work$ ./a.out");
+    let copied = maps.lines().find(|line| line.starts_with("Anonymous:")).expect(&maps);
+    assert!(copied.ends_with(" 0 kB"), "{maps}");
+    assert_eq!(dir.report("").timed_calls("work"), [1, 0, 0]);
+}
+
+#[test]
 fn recursion_threads_forks_and_signals_lose_no_call() {
     let dir = Dir::with_timed_calls();
     for (scene, calls) in

@@ -111,6 +111,24 @@ fn a_constructor_that_waits_gets_a_note_and_one_that_works_its_path_even_after_a
 }
 
 #[test]
+fn a_destructor_is_no_constructor_but_a_constructors_time_in_the_loader_is_its_own() {
+    let dir = Dir::new();
+    dir.cc(
+        "#include <dlfcn.h>
+        __attribute__((constructor)) void look_up(void) { for (int i = 0; i < 2000000; i++) dlsym(0, \"puts\"); }
+        __attribute__((destructor)) void flush(void) { unsigned x = 1; SPIN(400000000, x) }",
+        "-fPIC -shared -o libx.so",
+    );
+    let opener = "#include <dlfcn.h>\nint main() { dlclose(dlopen(\"./libx.so\", RTLD_NOW)); }";
+    for (source, flags) in [("int main() {}", format!("{LINK} -lx")), (opener, String::new())] {
+        dir.cc(source, &flags);
+        let screen = dir.sh("soprof run --startup ./a.out; soprof --format startup");
+        has(&screen, &[")\n  look_up > dlsym\n"]);
+        assert!(!screen.contains("flush") && !screen.contains("waiting-constructors"), "{screen}");
+    }
+}
+
+#[test]
 fn each_slow_constructor_gets_a_path_that_ends_where_the_standard_library_begins() {
     let dir = Dir::new();
     dir.cc(

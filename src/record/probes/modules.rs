@@ -8,8 +8,7 @@ use rustc_hash::FxHashMap;
 use super::timing::TimedFunctions;
 use crate::elf::{Binary, is_system_path};
 use crate::english::list;
-use crate::installations::Installations;
-use crate::model::Skip;
+use crate::model::{Installations, Skip};
 use crate::patch::counters::FIRST_COUNTER;
 use crate::patch::timers::TIMERS_END;
 use crate::patch::{Function, Hook, Options, Plan, Timing, TimingSettings};
@@ -205,6 +204,11 @@ impl Modules {
         self.all[id as usize].timing.as_ref().is_some_and(|timing| !timing.timed.is_empty())
     }
 
+    /// Whether its plan has timing probes, or will have.
+    pub fn has_timing(&self, id: ModuleId) -> bool {
+        self.all[id as usize].timing.is_some()
+    }
+
     /// Asks that the file's next plan have timing probes at `address`.
     pub fn follow(&mut self, id: ModuleId, address: u64) {
         let (module, settings) = (&mut self.all[id as usize], self.settings.unwrap_or_default());
@@ -221,7 +225,7 @@ impl Modules {
     /// Whether the file is to have probes. If the user has named no library, calls are counted in each
     /// that `is_library`, unless it is the system's, an interpreter's or MPI's.
     pub fn is_wanted(&mut self, id: ModuleId, is_library: bool) -> bool {
-        let Module { path, counts_calls, timing, .. } = &mut self.all[id as usize];
+        let Module { path, counts_calls, .. } = &mut self.all[id as usize];
         let path_text = path.to_string_lossy();
         for wanted in &mut self.wanted {
             let is_part = !wanted.is_exact && has_in_name(&path_text, &wanted.name);
@@ -233,8 +237,9 @@ impl Modules {
             && self.wanted.is_empty()
             && is_library
             && !is_system_path(path)
-            && !self.installations.contain(path);
-        *counts_calls || timing.is_some()
+            && !self.installations.contain(path)
+            && !is_of_r_package(path);
+        *counts_calls || self.has_timers(id)
     }
 
     /// Returns whether the file calls `dlopen`, or `None` if it is no ELF object.
@@ -321,6 +326,12 @@ impl Modules {
         };
         loader.get_or_insert_with(read).clone()
     }
+}
+
+/// When R installs a package, it writes this file, and puts the libraries into `libs` beside it.
+fn is_of_r_package(library: &Path) -> bool {
+    let mut folders = library.ancestors().filter(|folder| folder.ends_with("libs"));
+    folders.any(|folder| folder.with_file_name("Meta/package.rds").exists())
 }
 
 fn is_loader(binary: &Binary) -> bool {

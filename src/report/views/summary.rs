@@ -380,13 +380,15 @@ fn during_slowest_call(page: &Page) -> Option<String> {
     let calls = profile.timed_functions().into_iter().filter_map(|(_, at)| at.slowest.first());
     let call = calls.max_by(|a, b| a.seconds.total_cmp(&b.seconds))?;
     let of_program = profile.shown_samples().saturating_sub(profile.figures.overhead);
-    let (start, end) = (call.start_seconds, call.start_seconds + call.seconds);
+    // Samples are kept in buckets of 10 ms, so a narrower range could select none.
+    let start = (call.start_seconds * 100.0).floor() / 100.0;
+    let end = ((call.start_seconds + call.seconds) * 100.0).ceil() / 100.0;
     (profile.omitted_samples > 0
         && profile.figures.waiting > of_program / 2
         && !profile.is_from_report)
         .then(|| {
             format!(
-                "soprof --format tree --time {start:.3}..{end:.3}{}",
+                "soprof --format tree --time {start:.2}..{end:.2}{}",
                 printable(&page.screen.paths)
             )
         })

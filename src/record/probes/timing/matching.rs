@@ -145,7 +145,7 @@ impl Pattern {
 }
 
 /// Returns the functions whose addresses an IFUNC's resolver takes.
-fn versions(binary: &Binary, resolver: Code) -> impl Iterator<Item = u64> {
+pub(super) fn versions(binary: &Binary, resolver: Code) -> impl Iterator<Item = u64> {
     let decode = move |address: u64| {
         binary.machine_code()?.x86_at(address).filter(|_| address < resolver.end)
     };

@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 use std::io;
 
+use super::matching::versions;
 use super::threads::SlotFile;
 use crate::elf::{Binary, Relocation};
 use crate::patch::timers::{MAX_TARGETS, header};
@@ -14,6 +15,8 @@ use crate::record::probes::state::{Counting, Tracer};
 
 /// After this many failures to stop the threads, calls that go to the target stay untimed.
 const MAX_ATTEMPTS: u32 = 50;
+/// Tail calls are planned ahead through this many objects, as from `operator delete` on to `free`.
+const PLANNED_HOPS: u32 = 3;
 
 struct Question {
     slot_offset: u64,
@@ -78,24 +81,35 @@ impl Counting<'_> {
     /// Makes the plans for the imports that timed functions tail-call. Planning the C library takes many
     /// milliseconds, and a thread that waits for it may hold a lock, as on its way to `pthread_mutex_unlock`.
     pub fn plan_tail_calls(&mut self, process: &Process, tid: Tid) {
+        let mut known = BTreeSet::new();
+        for _ in 0..PLANNED_HOPS {
+            let mut callees = self.tail_callees(process, tid);
+            callees.retain(|&callee| known.insert(callee));
+            if callees.is_empty() {
+                return;
+            }
+            self.follow(process, tid, callees);
+        }
+    }
+
+    /// Returns the functions that the plans so far may tail-call through their GOT slots.
+    fn tail_callees(&mut self, process: &Process, tid: Tid) -> Vec<u64> {
         let mut callees = Vec::new();
         for Loaded { code, module, .. } in &process.loaded {
             let plan = self
                 .modules
-                .has_timers(*module)
+                .has_timing(*module)
                 .then(|| self.modules.plan(*module, self.kernel, tid, code));
             let Some(Ok(counted)) = plan else { continue };
             let resolve = |binary: &Binary| {
-                let bias = counted.segments.bias(code)?;
-                let imports = counted.plan.tail_imports.iter();
-                callees.extend(
-                    imports.filter_map(|&at| self.past_slot(process, tid, (binary, bias), at)),
-                );
+                let (bias, slots) = (counted.segments.bias(code)?, counted.plan.tail_slots.iter());
+                callees
+                    .extend(slots.flat_map(|&at| self.past_slot(process, tid, (binary, bias), at)));
                 Some(())
             };
             with_binary(self.kernel, tid, code, resolve);
         }
-        self.follow(process, tid, callees);
+        callees
     }
 
     /// Plans probes for the functions at `callees`. Returns the indices of the mappings that lack them.
@@ -122,7 +136,7 @@ impl Counting<'_> {
         Vec::from_iter(BTreeSet::from_iter(wanted.into_iter().map(|(index, _)| index)))
     }
 
-    /// If `target` is in a PLT, returns where that leads.
+    /// If `target` is in a PLT, returns where that leads. A wrong guess leaves one call untimed.
     fn past_plt(&self, process: &Process, tid: Tid, target: u64) -> Option<u64> {
         let Loaded { code, .. } = process.loaded_at(target)?;
         with_binary(self.kernel, tid, code, |binary| {
@@ -132,35 +146,42 @@ impl Counting<'_> {
             code_map.is_in_stub(address).then_some(())?;
             let slot = code_map.stub(code_map.at(address)?)?.relocation;
             self.past_slot(process, tid, (binary, target.wrapping_sub(address)), slot)
+                .first()
+                .copied()
         })?
     }
 
-    /// Returns where a GOT slot of `binary` leads. Until ld.so has bound it, the name must tell. A wrong
-    /// guess leaves one call untimed.
+    /// Returns where a GOT slot of `binary` may lead. Until ld.so has bound it, the name must tell, and that
+    /// can stand for several versions of a symbol, or for all that an IFUNC picks from.
     fn past_slot(
         &self,
         process: &Process,
         tid: Tid,
         (binary, bias): (&Binary, u64),
         Relocation { slot, symbol, .. }: Relocation,
-    ) -> Option<u64> {
+    ) -> Vec<u64> {
         let is_bound = |&word: &u64| {
             process.loaded_at(word).is_some()
                 && !binary.code_map().is_in_stub(word.wrapping_sub(bias))
         };
-        let bound = self.kernel.read_word(tid, slot.wrapping_add(bias)).filter(is_bound);
-        let name = binary.file.dynamic.name(symbol);
-        let definition = |Loaded { code, .. }: &Loaded| {
+        if let Some(bound) = self.kernel.read_word(tid, slot.wrapping_add(bias)).filter(is_bound) {
+            return vec![bound];
+        }
+        let Some(name) = binary.file.dynamic.name(symbol).filter(|name| !name.is_empty()) else {
+            return Vec::new();
+        };
+        let in_mapping = |Loaded { code, .. }: &Loaded| {
             let find = |binary: &Binary| {
-                let (_, address) = binary.file.dynamic.exports().find(|at| Some(at.0) == name)?;
-                let first = binary.file.address_of_offset(code.offset)?;
-                Some(code.addresses.start.wrapping_add(address.wrapping_sub(first)))
+                let bias =
+                    code.addresses.start.wrapping_sub(binary.file.address_of_offset(code.offset)?);
+                let all = definitions(binary, name).into_iter().map(|at| at.wrapping_add(bias));
+                Some(Vec::from_iter(all.filter(|at| code.addresses.contains(at))))
             };
-            with_binary(self.kernel, tid, code, find)?.filter(|at| code.addresses.contains(at))
+            with_binary(self.kernel, tid, code, find)?.filter(|all| !all.is_empty())
         };
         // ld.so searches the program first, which lies lowest, and maps each library below the last.
-        let (program, libraries) = process.loaded.split_first()?;
-        bound.or_else(|| [program].into_iter().chain(libraries.iter().rev()).find_map(definition))
+        let (program, libraries) = (process.loaded.iter().take(1), process.loaded.iter().skip(1));
+        program.chain(libraries.rev()).find_map(in_mapping).unwrap_or_default()
     }
 
     /// The key comes last, since other threads may be searching the list.
@@ -179,4 +200,14 @@ impl Counting<'_> {
         self.kernel.write(tid, address + 8, &callee.to_le_bytes())?;
         self.kernel.write(tid, address, &target.to_le_bytes())
     }
+}
+
+/// Returns the exports called `name`, and then the functions that those of them pick from that are IFUNCs.
+fn definitions(binary: &Binary, name: &[u8]) -> Vec<u64> {
+    let exports = binary.file.dynamic.exports().filter(|at| at.0 == name);
+    let entries = Vec::from_iter(exports.map(|(_, address)| address));
+    let resolvers = entries.iter().filter_map(|&entry| {
+        binary.code_map().at(entry).filter(|&code| binary.code_map().is_ifunc(code))
+    });
+    entries.iter().copied().chain(resolvers.flat_map(|code| versions(binary, code))).collect()
 }

@@ -3,13 +3,11 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use crate::model::Runtime;
+use super::Runtime;
 use crate::paths::is_interpreter;
 
 /// Python keeps its own extensions and those of installed packages in folders with these names.
 const PACKAGE_FOLDERS: [&str; 3] = ["lib-dynload", "site-packages", "dist-packages"];
-/// R writes this file when it installs a package, whose libraries go into `libs` beside it.
-const R_PACKAGE_MARK: &str = "Meta/package.rds";
 
 /// The folders that hold the libraries of the interpreters and MPIs seen so far.
 #[derive(Default)]
@@ -30,10 +28,8 @@ impl Installations {
     }
 
     pub fn contain(&self, library: &Path) -> bool {
-        let is_of_package = |folder: &Path| {
-            PACKAGE_FOLDERS.iter().any(|name| folder.ends_with(name))
-                || folder.ends_with("libs") && folder.with_file_name(R_PACKAGE_MARK).exists()
-        };
+        let is_of_package =
+            |folder: &Path| PACKAGE_FOLDERS.iter().any(|name| folder.ends_with(name));
         is_interpreter(library)
             || library.ancestors().any(|folder| self.0.contains(folder) || is_of_package(folder))
     }

@@ -134,7 +134,8 @@ pub struct ScriptLine {
     pub function: FunctionId,
     pub line: Option<Line>,
     pub samples: u64,
-    /// The busiest function in the library that has most of that time, or `None` for the interpreter.
+    /// The busiest function in the library that has most of that time. For time in the interpreter, it is the
+    /// installed function that the line called, or `None` if the line called none.
     pub native: Option<FunctionId>,
     pub native_samples: u64,
     /// Only the costliest line can have this.

@@ -21,3 +21,16 @@ pub trait Memory {
     fn load(&mut self, address: u64, size: usize) -> Option<u64>;
     fn store(&mut self, address: u64, size: usize, value: u64) -> Option<()>;
 }
+
+/// Memory that reads as zero and takes any store, to try whether an instruction can be interpreted.
+pub struct Zeros;
+
+impl Memory for Zeros {
+    fn load(&mut self, _: u64, _: usize) -> Option<u64> {
+        Some(0)
+    }
+
+    fn store(&mut self, _: u64, _: usize, _: u64) -> Option<()> {
+        Some(())
+    }
+}

@@ -31,7 +31,7 @@ pub struct Plan {
     pub counts_instructions: bool,
     /// The functions are in the order of their addresses.
     pub functions: Vec<Function>,
-    /// The GOT slots through which functions with timing probes tail-call what the file does not tell.
+    /// The GOT slots through which functions with timing probes tail-call targets known only at run time.
     pub tail_slots: Vec<Relocation>,
 }
 

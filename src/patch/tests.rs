@@ -6,8 +6,9 @@ use proptest::test_runner::RngSeed;
 
 use super::check::check;
 use super::counters::FIRST_COUNTER;
+use super::cpu::Zeros;
 use super::survey::names_a_part;
-use super::{Cpu, Memory, Options, Plan, interpret};
+use super::{Cpu, Options, Plan, interpret};
 use crate::bytes::Bytes;
 use crate::elf::{Architecture, Binary, Finder, Store};
 use crate::model::Moved;
@@ -95,17 +96,6 @@ fn a_plan_lists_the_imports_that_a_timed_call_can_end_in() {
 /// A thread that stood at any other would run its signal handler inside the stubs.
 #[test]
 fn each_instruction_of_an_aarch64_probe_can_be_interpreted() {
-    struct Zeros;
-    impl Memory for Zeros {
-        fn load(&mut self, _: u64, _: usize) -> Option<u64> {
-            Some(0)
-        }
-
-        fn store(&mut self, _: u64, _: usize, _: u64) -> Option<()> {
-            Some(())
-        }
-    }
-
     let library = format!("{SAMPLES}/aarch64/libsample.so");
     for counts_instructions in [false, true] {
         let options = Options { counts_calls: true, counts_instructions, ..Options::default() };

@@ -25,7 +25,7 @@ pub mod header {
     /// The target of a tail call that the thread waits to hear about, and an address in the stubs that ask.
     pub const ASKED_TARGET: u32 = START + 24;
     pub const ASKING_STUBS: u32 = START + 32;
-    /// The ticks for which it has waited so.
+    /// The ticks that the thread has spent waiting for such answers.
     pub const WAITED: u32 = START + 40;
     /// soprof sets the words from here on. The upper 16 bits of this one tell the thread from others,
     /// and the rest its process.

@@ -55,7 +55,7 @@ impl Survey<'_, '_> {
     }
 
     /// Returns the GOT slots through which the function at `index` makes tail calls to imports,
-    /// IFUNCs and pointers, whose targets the file does not tell.
+    /// IFUNCs and pointers, whose targets are known only at run time.
     pub fn tail_slots(&self, index: usize) -> impl Iterator<Item = Relocation> {
         let slots = self.jumps(index).filter_map(|jump| self.slot_of(jump));
         slots.filter(|slot| slot.symbol == 0 || slot.target.is_none())

@@ -55,9 +55,12 @@ fn a_call_that_waits_for_a_lock_leads_to_the_thread_that_holds_it() {
     let report = dir.report("--slower-than 50ms");
     let sum = |field: &str| report.table(field).values().sum::<u64>() as f64;
     let waiting = 100.0 * sum("waiting_samples") / sum("self_samples");
+    near(waiting, 100.0, 10.0);
     has(&slow, &[&format!(" {waiting:.1}% of what is shown")]);
     let next = slow.lines().find(|line| line.ends_with("all threads meanwhile")).unwrap();
     has(&dir.sh(next), &["hold", "handle"]);
+    let summary = dir.sh(&next.replace("--format tree", "--format summary"));
+    has(&summary, &["hold > usleep", "main.c:3"]);
     has(report.note("meanwhile"), &["was in hold > usleep,"]);
 
     // Now the holder's call is among the slow ones.

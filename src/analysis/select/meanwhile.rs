@@ -14,7 +14,8 @@ const MIN_SAMPLES: f64 = 5.0;
 /// The activity must be this many times as frequent during the waits as otherwise.
 const MIN_RATIO: f64 = 3.0;
 const MAX_FRAMES: usize = 3;
-/// Parts of the names of the functions that take a lock, and how far out from the wait they can be.
+/// Parts of the names of the functions that take a lock, and how far out from the wait they can be. Unlike
+/// the list in `idle`, this one has semaphores, which are also what an idle pool waits on.
 const LOCKS: [&str; 4] = ["mutex", "Mutex", "rwlock", "sem_wait"];
 const LOCK_DEPTH: usize = 4;
 
@@ -60,7 +61,13 @@ fn explain(
         *longest = sample.weight.max(*longest);
     }
     let waited = waiting.values().sum::<u64>() as f64;
+    if waited < MIN_SAMPLES {
+        return None;
+    }
     let other_moments = FxHashSet::from_iter(samples.iter().map(moment)).len() - waiting.len();
+    if other_moments == 0 {
+        return None;
+    }
 
     // A thread that waits in the same way is one more victim.
     let blocked_in = FxHashSet::from_iter(waits().map(|at| stacks.innermost(at.stack).row));
@@ -81,7 +88,7 @@ fn explain(
         }))
     };
     let mut activities: FxHashMap<Location, Activity> = FxHashMap::default();
-    for sample in others().filter(|_| waited >= MIN_SAMPLES) {
+    for sample in others() {
         let is_during = waiting.contains_key(&moment(sample));
         for location in activities_of(sample.stack) {
             let Activity { during, otherwise } = activities.entry(location).or_default();
@@ -89,11 +96,11 @@ fn explain(
         }
     }
     let excess = |(location, Activity { during, otherwise }): (Location, Activity)| {
-        let by_chance = otherwise as f64 * waiting.len() as f64 / other_moments.max(1) as f64;
+        let by_chance = otherwise as f64 * waiting.len() as f64 / other_moments as f64;
         let excess = during as f64 - by_chance;
         let stands_out =
             during as f64 >= MIN_RATIO * by_chance && excess >= MIN_SAMPLES.max(waited / 2.0);
-        (stands_out && other_moments > 0).then_some((excess as u64, location))
+        stands_out.then_some((excess as u64, location))
     };
     let (_, location) = activities.into_iter().filter_map(excess).max()?;
 

@@ -6,7 +6,7 @@ use iced_x86::{
 };
 
 use super::timing::{SYS_CLOCK_GETTIME, SYS_RT_SIGPROCMASK};
-use crate::patch::cpu::{Cpu, Memory};
+use crate::patch::cpu::{Cpu, Memory, Zeros};
 
 const CARRY: u64 = 1;
 const PARITY: u64 = 1 << 2;
@@ -20,16 +20,6 @@ const DWARF: [usize; 16] = [0, 2, 1, 3, 7, 6, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15
 
 /// Whether a stub's copy of one of the program's instructions can be interpreted.
 pub fn can_interpret(at: &Instruction) -> bool {
-    struct Anything;
-    impl Memory for Anything {
-        fn load(&mut self, _: u64, _: usize) -> Option<u64> {
-            Some(0)
-        }
-
-        fn store(&mut self, _: u64, _: usize, _: u64) -> Option<()> {
-            Some(())
-        }
-    }
     // Other threads may watch any memory but the stack.
     let only_reads = matches!(
         at.mnemonic(),
@@ -40,7 +30,7 @@ pub fn can_interpret(at: &Instruction) -> bool {
     // A stub makes a call of a push and a jump.
     at.mnemonic() == Mnemonic::Call
         || (at.op0_kind() != OpKind::Memory || only_reads || is_on_stack)
-            && Step { at, cpu: Cpu::default(), memory: &mut Anything }.run().is_some()
+            && Step { at, cpu: Cpu::default(), memory: &mut Zeros }.run().is_some()
 }
 
 pub fn step(code: &[u8], cpu: &mut Cpu, memory: &mut dyn Memory) -> Option<()> {

@@ -136,7 +136,7 @@ impl Counting<'_> {
                 self.note_closed(process, pid, tid, &layout);
                 self.take_in(process, pid, tid, &layout);
                 let is_new = |at: &Loaded| {
-                    matches!(at.state, State::Wanted) && self.modules.has_timers(at.module)
+                    matches!(at.state, State::Wanted) && self.modules.has_timed_functions(at.module)
                 };
                 if process.linking == Linking::Begun || process.loaded.iter().any(is_new) {
                     self.plan_tail_calls(process, tid);

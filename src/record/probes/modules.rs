@@ -200,12 +200,12 @@ impl Modules {
         Ok(())
     }
 
-    pub fn has_timers(&self, id: ModuleId) -> bool {
+    pub fn has_timed_functions(&self, id: ModuleId) -> bool {
         self.all[id as usize].timing.as_ref().is_some_and(|timing| !timing.timed.is_empty())
     }
 
-    /// Whether its plan has timing probes, or will have.
-    pub fn has_timing(&self, id: ModuleId) -> bool {
+    /// Whether it has a timed function, or one that a timed function may tail-call.
+    pub fn needs_timing_probes(&self, id: ModuleId) -> bool {
         self.all[id as usize].timing.is_some()
     }
 
@@ -239,7 +239,7 @@ impl Modules {
             && !is_system_path(path)
             && !self.installations.contain(path)
             && !is_of_r_package(path);
-        *counts_calls || self.has_timers(id)
+        *counts_calls || self.has_timed_functions(id)
     }
 
     /// Returns whether the file calls `dlopen`, or `None` if it is no ELF object.

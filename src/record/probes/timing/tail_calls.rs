@@ -96,11 +96,11 @@ impl Counting<'_> {
     fn tail_callees(&mut self, process: &Process, tid: Tid) -> Vec<u64> {
         let mut callees = Vec::new();
         for Loaded { code, module, .. } in &process.loaded {
-            let plan = self
-                .modules
-                .has_timing(*module)
-                .then(|| self.modules.plan(*module, self.kernel, tid, code));
-            let Some(Ok(counted)) = plan else { continue };
+            if !self.modules.needs_timing_probes(*module) {
+                continue;
+            }
+            let plan = self.modules.plan(*module, self.kernel, tid, code).ok();
+            let Some(counted) = plan.filter(|at| !at.plan.tail_slots.is_empty()) else { continue };
             let resolve = |binary: &Binary| {
                 let (bias, slots) = (counted.segments.bias(code)?, counted.plan.tail_slots.iter());
                 callees
@@ -202,7 +202,7 @@ impl Counting<'_> {
     }
 }
 
-/// Returns the exports called `name`, and then the functions that those of them pick from that are IFUNCs.
+/// Returns the exports called `name`, followed by the implementations of any that are IFUNCs.
 fn definitions(binary: &Binary, name: &[u8]) -> Vec<u64> {
     let exports = binary.file.dynamic.exports().filter(|at| at.0 == name);
     let entries = Vec::from_iter(exports.map(|(_, address)| address));
